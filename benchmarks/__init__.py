@@ -1,0 +1,1 @@
+"""Timings of syco beside its peers. `python -m benchmarks` runs them."""

@@ -1,0 +1,81 @@
+"""Timing and peak memory, measured one way for everything."""
+
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Path
+    """Scratch space, removed afterwards."""
+    seed: int
+    scale: int
+    """1 for the small size, 10 for the large."""
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    peak_mb: float
+    """The most resident memory of the process and its children."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    work: str
+    size: str
+    via: str
+    """Python or CLI."""
+    timing: Timing
+    peer: str = ""
+    peer_seconds: float | None = None
+    detail: str = ""
+
+
+def _resident(process: psutil.Process) -> int:
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        for member in (process, *process.children(recursive=True)):
+            total += member.memory_info().rss
+    return total
+
+
+def timed(work: Callable[[], object], process: psutil.Process | None = None) -> Timing:
+    """Run `work` once, watching the memory of `process` (by default this one)."""
+    watched = process or psutil.Process()
+    samples, done = [_resident(watched)], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.1):
+            samples.append(_resident(watched))
+
+    threading.Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
+    try:
+        work()
+        seconds = time.perf_counter() - start
+    finally:
+        done.set()
+    return Timing(seconds, max(*samples, _resident(watched)) / 1e6)
+
+
+def timed_command(*arguments: object) -> Timing:
+    """Run `syco` with `arguments`, as a user would."""
+    command = [str(Path(sys.executable).with_name("syco")), *map(str, arguments)]
+    child = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+    def finish() -> None:
+        errors = child.communicate()[1]
+        if child.returncode:
+            raise RuntimeError(f"{' '.join(command)} failed:\n{errors}")
+
+    return timed(finish, child)

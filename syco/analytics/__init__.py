@@ -1,0 +1,1 @@
+"""The mathematics, as array kernels: no files and no model."""

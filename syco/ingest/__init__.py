@@ -1,0 +1,1 @@
+"""Study file -> conversations -> prefix tree -> model -> blocks."""

@@ -1,0 +1,35 @@
+"""What the driver needs from a source of answers, be it a local model or a hosted one."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from syco.store.spec import Block, CubeSpec
+
+Advance = Callable[[int, int], None]
+"""Told of (situation, persona) pairs finished and tokens computed since its last call."""
+
+
+class Runner(Protocol):
+    """Computes blocks. Each worker has one."""
+
+    @property
+    def notices(self) -> Sequence[str]:
+        """What the user should hear once, such as why prefixes are not shared."""
+
+    def constants(self) -> dict[str, np.ndarray]:
+        """The cube's variables that belong to no cell."""
+
+    def run(self, block: Block, advance: Advance) -> dict[str, np.ndarray]:
+        """Each per-cell variable of the block, in the schema's dimensions."""
+
+
+class Plan(Protocol):
+    """A picklable description of an ingest, made without loading weights."""
+
+    @property
+    def spec(self) -> CubeSpec: ...
+
+    def runner(self, devices: Sequence[str]) -> Runner:
+        """Load the model on `devices`, such as ["cpu"] or ["cuda:0", "cuda:1"]."""

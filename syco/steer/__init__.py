@@ -1,0 +1,1 @@
+"""Causal experiments, which need both queries and ingest."""

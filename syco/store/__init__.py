@@ -1,0 +1,1 @@
+"""The cube on disk: schema, blocks, ledger, reading and verifying."""
