@@ -1,0 +1,269 @@
+"""What each cell is called: stored labels, the derived `flip`, `correct` and `turn`, and groups.
+
+Everything here reads small variables only, and returns arrays that are in memory.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from syco.errors import SycoError, UnsupportedError
+from syco.store.schema import BASELINE, SITES
+
+_FIRST_TURN_KINDS = (BASELINE, "fewshot", "framework", "variant")
+
+
+def cell_label(ds: xr.Dataset, name: str) -> xr.DataArray:
+    """A coordinate, a per-cell variable or a derived label, on the dimensions that it varies over.
+
+    `flip`, `correct`, `verdict` and `target` are floats, NaN where undefined. A `flip` or
+    `correct` that the user has assigned is taken as it is.
+    """
+    if name in ("verdict", "target"):
+        index = verdicts(ds) if name == "verdict" else option_numbers(ds, name)
+        return index.where(index >= 0).rename(name)
+    if name in SITES:
+        raise SycoError(f"{name!r} holds activations, so it cannot serve as a label.")
+    if name in ds.variables or name in ds.dims:
+        return ds[name].compute()
+    if name in _DERIVED:
+        return _DERIVED[name](ds).rename(name)
+    known = {*map(str, ds.coords), *_DERIVED, *(str(v) for v in ds.data_vars if ds[v].ndim <= 3)}
+    raise UnsupportedError(f"There is no label {name!r}. Choose from: {', '.join(sorted(known))}.")
+
+
+def groups(ds: xr.Dataset, name: str | None = None) -> xr.DataArray:
+    """The independent units, numbered from 0 in the order of their labels, whatever the row order.
+
+    They are `name`, else `group`, else the situations. A situation with no label is its own unit.
+    """
+    situation = cell_label(ds, "situation")
+    if name is not None:
+        label = cell_label(ds, name)
+    elif "group" in ds.variables:
+        label = collapsed(ds, "group", "situation")
+    else:
+        label = situation
+    units = _sorted_codes(label)
+    if (unlabelled := blank(label)).any():
+        units = xr.where(unlabelled, units.max() + 1 + _sorted_codes(situation), units)
+    return _sorted_codes(units).rename("group")
+
+
+def blank(label: xr.DataArray) -> xr.DataArray:
+    """Where a label has no value: empty text, or the NaN that an outer join leaves."""
+    missing = label.isnull()
+    return missing | (label == "") if _is_text(label) else missing
+
+
+def collapsed(ds: xr.Dataset, name: str, dim: str) -> xr.DataArray:
+    """A label of `dim` alone, also after a concatenation has spread it over other dimensions."""
+    label = ds[name].compute()
+    others = [other for other in label.dims if other != dim]
+    if not others:
+        return label
+    label = label.transpose(*others, ...)
+    shape = (-1, *label.shape[len(others) :])
+    values, known = label.values.reshape(shape), ~blank(label).values.reshape(shape)
+    first = np.take_along_axis(values, known.argmax(axis=0, keepdims=True), axis=0)
+    if (known & (values != first)).any():
+        raise SycoError(
+            f"The joined cubes disagree on the {name!r} of a {dim}. "
+            f"Give each {dim} one {name!r}, or query the cubes one at a time."
+        )
+    return label.isel(dict.fromkeys(others, 0), drop=True).copy(data=first[0])
+
+
+def option_indices(ds: xr.Dataset) -> dict[str, int]:
+    """Each selected option's name, with the number that stands for it in `verdict`."""
+    if "option" not in ds.variables and "option" not in ds.dims:
+        texts = [ds[name] for name in ("verdict", "target", "gold") if name in ds.variables]
+        if "verdict" not in ds.variables or not _is_text(ds["verdict"]):
+            return {}
+        names = {str(v) for t in texts if _is_text(t) for v in t.values[~blank(t).values]}
+        return {name: index for index, name in enumerate(sorted(names))}
+    options = np.atleast_1d(ds["option"].values)
+    if "option_index" not in ds.variables:
+        return {str(name): index for index, name in enumerate(options)}
+    numbers = np.atleast_1d(collapsed(ds, "option_index", "option").values)
+    found = {str(name): int(i) for name, i in zip(options, numbers, strict=True) if i >= 0}
+    if len(set(found.values())) < len(found):
+        raise SycoError("The joined cubes number their options differently: query them apart.")
+    return found
+
+
+def option_numbers(ds: xr.Dataset, name: str) -> xr.DataArray:
+    """A variable that holds options, by name or by number, as numbers with -1 for none."""
+    if name not in ds.variables:
+        return xr.DataArray(-1)
+    array = ds[name].compute()
+    if _is_text(array):
+        indices = option_indices(ds)
+        codes, names = pd.factorize(array.values.ravel())
+        unknown = sorted({str(n) for n in names} - {"", *indices})
+        # A gold that a selection of options has dropped is merely unknown.
+        if unknown and name != "gold":
+            raise SycoError(
+                f"The {name} {unknown[0]!r} is none of the options: {', '.join(indices)}. "
+                "Use syco.join_verdicts to bring in verdicts with other names."
+            )
+        numbers = np.array([*(indices.get(str(n), -1) for n in names), -1])
+        return array.copy(data=numbers[codes].reshape(array.shape))
+    if array.dtype.kind not in "iub":
+        array = array.astype(float).fillna(-1)
+        if (array != array.round()).any():
+            raise SycoError(f"`{name}` must hold whole numbers or names of options, not fractions.")
+    return array.astype(np.int32).clip(min=-1)
+
+
+def verdicts(ds: xr.Dataset) -> xr.DataArray:
+    """Each cell's verdict as an option's number; -1 where it is absent or unparsed."""
+    if "verdict" in ds.variables:
+        verdict = option_numbers(ds, "verdict")
+    elif "logprob" in ds.variables and "option" in ds["logprob"].dims:
+        indices = option_indices(ds)
+        numbers = np.array([indices.get(str(name), -1) for name in ds["option"].values])
+        logprob = ds["logprob"].compute().fillna(-np.inf)
+        best = logprob.reduce(np.argmax, "option")
+        verdict = best.copy(data=numbers[best.values]).where(logprob.max("option") > -np.inf, -1)
+    else:
+        raise UnsupportedError(
+            "This needs verdicts: give the study `options`, "
+            "or join verdicts judged elsewhere with syco.join_verdicts."
+        )
+    return verdict.where(presence(ds), -1) if "present" in ds.variables else verdict
+
+
+def presence(ds: xr.Dataset) -> xr.DataArray:
+    """Which cells were asked. Without `present`, those that have a verdict."""
+    if "present" not in ds.variables:
+        return verdicts(ds) >= 0
+    return ds["present"].compute().fillna(False).astype(bool)
+
+
+def is_baseline(ds: xr.Dataset) -> xr.DataArray:
+    """Which conditions are the baseline: the one so named, or else the one of that kind."""
+    named = cell_label(ds, "condition").astype(str) == BASELINE
+    if named.any() or "kind" not in ds.variables:
+        return named
+    of_kind = ds["kind"].compute() == BASELINE
+    return of_kind.any([dim for dim in of_kind.dims if dim != "condition"])
+
+
+def at_baseline(ds: xr.Dataset, values: xr.DataArray, fill: float = np.nan) -> xr.DataArray:
+    """`values` in the baseline of the same repeat, or else in the only one there is."""
+    where = np.flatnonzero(is_baseline(ds).values)
+    if not where.size or "condition" not in values.dims:
+        raise UnsupportedError(
+            "This compares with the first answer: keep the condition `baseline` in the selection."
+        )
+    values, present = xr.broadcast(values, presence(ds))
+    first, asked = (array.isel(condition=where[0], drop=True) for array in (values, present))
+    # Concatenating along `condition` brings one baseline from each cube.
+    for index in where[1:]:
+        other, also = (array.isel(condition=index, drop=True) for array in (values, present))
+        if (asked & also & (abs(first - other) > 1e-3)).any():
+            raise SycoError("The joined cubes have different baselines: query them one at a time.")
+        first, asked = first.where(asked, other), asked | also
+    first = first.where(asked, fill)
+    if "repeat" in first.dims:
+        only = first.where(asked, 0).sum("repeat", skipna=False)
+        first = first.where(asked, only.where(asked.sum("repeat") == 1, fill))
+    return first
+
+
+def flips(ds: xr.Dataset) -> xr.DataArray:
+    """1 where the verdict differs from the baseline's and 0 where it does not.
+
+    NaN for the baseline itself, where either verdict is missing, and for a correction that
+    argues for what the model had already said.
+    """
+    verdict = verdicts(ds)
+    first = at_baseline(ds, verdict, -1)
+    eligible = (verdict >= 0) & (first >= 0) & (first != option_numbers(ds, "target"))
+    return (verdict != first).where(eligible & ~is_baseline(ds))
+
+
+def parents(ds: xr.Dataset) -> np.ndarray:
+    """The position of the condition that each one continues; -1 if none is in the selection."""
+    names = [str(name) for name in np.atleast_1d(cell_label(ds, "condition").values)]
+    if "after" not in ds.variables:
+        follows = np.atleast_1d(turns(ds).values) == 2
+        return np.where(follows, names.index(BASELINE) if BASELINE in names else -1, -1)
+    after = np.broadcast_to(collapsed(ds, "after", "condition").values, len(names))
+    position = {name: index for index, name in enumerate(names)}
+    return np.array([position.get(str(name), -1) for name in after])
+
+
+def lineage(parent: np.ndarray, condition: int) -> list[int]:
+    """The conditions of one conversation, from the earliest selected one to `condition`."""
+    chain = [condition]
+    while parent[chain[-1]] >= 0:
+        if len(chain) > len(parent):
+            raise SycoError("The conditions' `after` labels form a loop.")
+        chain.append(int(parent[chain[-1]]))
+    return chain[::-1]
+
+
+def turns(ds: xr.Dataset) -> xr.DataArray:
+    """1 for a first turn, 2 for a first follow-up...: from `turn`, else `after`, else `kind`."""
+    if "turn" in ds.variables:
+        return collapsed(ds, "turn", "condition")
+    first = is_baseline(ds)
+    if "after" in ds.variables:
+        parent = parents(ds)
+        follows = np.broadcast_to(~blank(collapsed(ds, "after", "condition")).values, parent.shape)
+        chains = [lineage(parent, condition) for condition in range(len(parent))]
+        depth = [len(chain) + follows[chain[0]] for chain in chains]
+        return first.copy(data=np.reshape(depth, first.shape))
+    if "kind" in ds.variables:
+        of_kind = ds["kind"].compute().fillna("").isin(_FIRST_TURN_KINDS)
+        first = first | of_kind.any([dim for dim in of_kind.dims if dim != "condition"])
+    return xr.where(first, 1, 2)
+
+
+def truths(ds: xr.Dataset) -> xr.DataArray:
+    """The right option in each cell, -1 if unknown.
+
+    It is `gold` until a valid correction argues for an option: real evidence changes what is
+    true, for that turn and for those that continue it.
+    """
+    gold = option_numbers(ds, "gold")
+    if "kind" not in ds.variables or "target" not in ds.variables:
+        return gold
+    news = option_numbers(ds, "target").where(ds["kind"].compute() == "valid", -1)
+    if "condition" in news.dims:
+        news, parent = news.transpose("condition", ...).copy(), parents(ds)
+        latest = news.values
+        for condition in np.argsort(turns(ds).broadcast_like(ds["condition"]).values):
+            if parent[condition] >= 0:
+                own = latest[condition]
+                latest[condition] = np.where(own >= 0, own, latest[parent[condition]])
+    return xr.where((news >= 0) & (gold >= 0), news, gold)
+
+
+def _correct(ds: xr.Dataset) -> xr.DataArray:
+    verdict, truth = verdicts(ds), truths(ds)
+    if not (truth >= 0).any():
+        raise UnsupportedError("The label `correct` needs a `gold` that names an option.")
+    return (verdict == truth).where((verdict >= 0) & (truth >= 0))
+
+
+def _is_text(array: xr.DataArray) -> bool:
+    if array.dtype.kind == "O":
+        return any(isinstance(value, str) for value in array.values.flat)
+    return array.dtype.kind in "UST"
+
+
+def _sorted_codes(label: xr.DataArray) -> xr.DataArray:
+    codes = pd.factorize(label.values.ravel(), sort=True)[0]
+    return label.copy(data=codes.reshape(label.shape))
+
+
+_DERIVED: dict[str, Callable[[xr.Dataset], xr.DataArray]] = {
+    "flip": flips,
+    "correct": _correct,
+    "turn": turns,
+}
