@@ -1,0 +1,79 @@
+"""Leading subspaces, and the angles between them. A basis is (..., k, feature): rows span it."""
+
+import numpy as np
+
+from syco.analytics.rows import Rows, Source
+
+_RANK = 1e-13
+"""An eigenvalue below this share of the largest is rounding."""
+
+
+def transposed(x: np.ndarray) -> np.ndarray:
+    return x.swapaxes(-1, -2)
+
+
+def gram(x: np.ndarray) -> np.ndarray:
+    """X'X for each (row, feature) matrix."""
+    return transposed(x) @ x
+
+
+def top_eigen(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The k largest eigenvalues of symmetric matrices, with their vectors as rows.
+
+    Past the rank of a matrix, both are zero.
+    """
+    from scipy.linalg import eigh
+
+    size = matrix.shape[-1]
+    found = min(k, size)
+    values = np.zeros((*matrix.shape[:-2], k))
+    vectors = np.zeros((*matrix.shape[:-2], k, size))
+    for i in np.ndindex(matrix.shape[:-2] if found else (0,)):
+        if np.isfinite(np.trace(matrix[i])):
+            w, v = eigh(matrix[i], subset_by_index=(size - found, size - 1), check_finite=False)
+            values[i][: len(w)], vectors[i][: len(w)] = w[::-1], v.T[::-1]
+    real = values > _RANK * values[..., :1]
+    return values * real, oriented(vectors * real[..., None])
+
+
+def oriented(basis: np.ndarray) -> np.ndarray:
+    """Each vector with its largest entry positive, so that signs do not depend on the solver."""
+    if not basis.shape[-1]:
+        return basis
+    return basis * np.sign(np.take_along_axis(basis, np.abs(basis).argmax(-1)[..., None], -1))
+
+
+def top_subspace(x: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The uncentred top k of (..., row, feature): squared singular values, and the basis."""
+    if x.shape[-2] >= x.shape[-1]:
+        return top_eigen(gram(x), k)
+    values, left = top_eigen(x @ transposed(x), k)
+    return values, oriented(left @ x / np.sqrt(np.where(values > 0, values, 1))[..., None])
+
+
+def fit_subspace(source: Source, rows: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """`top_subspace` of any number of rows, within `subspace_bytes` for each unit."""
+    if len(rows) < source.width:
+        return top_subspace(source.take(rows), k)
+    total = np.zeros((source.units, source.width, source.width))
+    for _, x in source.batches(rows):
+        total += gram(x)
+    return top_eigen(total, k)
+
+
+def subspace_bytes(rows: int, width: int) -> int:
+    return 8 * 3 * width * min(rows, width)
+
+
+def angles_between(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The principal angles between two orthonormal bases of one size, smallest first.
+
+    Cosines lose small angles and sines lose right ones, so each angle comes from both. All are NaN
+    where a basis is short of vectors.
+    """
+    full = ((a * a).sum(-1) > 0.5).all(-1) & ((b * b).sum(-1) > 0.5).all(-1)
+    a, b = (np.where(full[..., None, None], basis, 0) for basis in (a, b))
+    overlap = b @ transposed(a)
+    cosines = np.linalg.svd(overlap, compute_uv=False)
+    sines = np.linalg.svd(b - overlap @ a, compute_uv=False)[..., ::-1]
+    return np.where(full[..., None], np.arctan2(sines, cosines), np.nan)

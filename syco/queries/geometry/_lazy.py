@@ -1,0 +1,185 @@
+"""The one way in which a kernel becomes a lazy Dataset over position, layer and head."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from math import prod
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+
+from syco.analytics.rows import Rows
+from syco.queries.geometry._graph import LateLayer, layer_graph
+from syco.queries.geometry._memory import GATE, budget
+from syco.queries.geometry._site import PLACE, Site
+from syco.queries.geometry._slab import BATCH, Chunks, Slab
+
+Kernel = Callable[..., Mapping[str, np.ndarray]]
+Shapes = Mapping[str, Mapping[str, int]]
+"""Variable -> the sizes of its dimensions after position, layer and head."""
+
+
+@dataclass(frozen=True)
+class PerUnit:
+    """An option with a value for each head: the kernel gets those of its own, as (unit, ...).
+
+    `array` may be lazy, and may lack position, layer or head.
+    """
+
+    array: xr.DataArray
+
+
+def work_bytes() -> int:
+    """What one kernel should keep its own arrays within."""
+    return budget() // 3
+
+
+def apply(
+    site: Site, kernel: Kernel, shapes: Shapes, /, *, unit_bytes: int = 0, **options: Any
+) -> xr.Dataset:
+    """Run `kernel(source, **options)` on every position and layer, lazily.
+
+    The kernel returns a (unit, ...) array for each variable of `shapes`, and holds about
+    `unit_bytes` for each unit; it is called on as many units at a time as fit. Its variables are
+    computed together, so use several kernels for several costs: they share the reading.
+
+    Options that are `Rows` lose the cells that turn out to be NaN. Where that leaves none, the
+    kernel is not called and its variables are NaN.
+    """
+    limit = budget()
+    chunks, graph = layer_graph(site.data, limit)
+    extras = {k: _aligned(site, v.array) for k, v in options.items() if isinstance(v, PerUnit)}
+    options = {k: v for k, v in options.items() if k not in extras}
+    places = site.data.shape[3:5]
+    job = _Job(
+        kernel, options, shapes, site.units, site.width, unit_bytes, limit, prod(places),
+        "present" in site.ds,
+    )  # fmt: skip
+    token = tokenize(site.data.name, kernel, shapes, options, extras, ensure_deterministic=True)
+    name = f"syco-{kernel.__name__.strip('_')}-{token}"
+    build = partial(_kernel_tasks, name, job, chunks, site.data.chunks[3:5], extras)
+    graph = HighLevelGraph.merge(graph, *(extra.dask for extra in extras.values()))
+    graph = _with(graph, name, places, build, {chunks, *(extra.name for extra in extras.values())})
+
+    drop = tuple(slice(None) if dim in site.kept else 0 for dim in PLACE)
+    variables = {}
+    for variable, sizes in shapes.items():
+        piece = f"{variable}-{token}"
+        grid = [(1,) * places[0], (1,) * places[1], (site.units,)]
+        grid = [g for g, dim in zip(grid, PLACE, strict=True) if dim in site.kept]
+        grid += [(size,) for size in sizes.values()]
+        build = partial(_variable_tasks, piece, name, variable, places, drop, len(sizes))
+        part = _with(graph, piece, tuple(map(len, grid)), build, {name})
+        meta = np.empty((0,) * len(grid))
+        variables[variable] = (*site.kept, *sizes), da.Array(part, piece, tuple(grid), meta=meta)
+    return xr.Dataset(variables, site.coords())
+
+
+def _with(
+    graph: HighLevelGraph, name: str, blocks: tuple[int, ...], build: Callable, needs: set[str]
+) -> HighLevelGraph:
+    layers = {**graph.layers, name: LateLayer(name, blocks, build)}
+    return HighLevelGraph(layers, {**graph.dependencies, name: needs})
+
+
+def _aligned(site: Site, array: xr.DataArray) -> da.Array:
+    """`array` as (position, layer, unit, ...), with one chunk for each position and layer."""
+    rest = {dim: size for dim, size in array.sizes.items() if dim not in PLACE}
+    sizes = dict(zip(PLACE, site.data.shape[3:6], strict=True)) | rest
+    variable = array.variable.chunk().set_dims(sizes)
+    return variable.data.rechunk((1, 1, *[-1] * (len(sizes) - 2)))
+
+
+def _kernel_tasks(
+    name: str,
+    job: "_Job",
+    chunks: str,
+    sizes: tuple[tuple[int, ...], ...],
+    extras: Mapping[str, da.Array],
+) -> dict:
+    axes = [[(n, i) for n, size in enumerate(axis) for i in range(size)] for axis in sizes]
+    tasks = {}
+    for (p, (p_chunk, p_inside)), (layer, (l_chunk, l_inside)) in product(*map(enumerate, axes)):
+        key = (name, p, layer)
+        given = [TaskRef((e.name, p, layer, *[0] * (e.ndim - 2))) for e in extras.values()]
+        source = TaskRef((chunks, p_chunk, l_chunk))
+        tasks[key] = Task(key, job.run, source, p_inside, l_inside, tuple(extras), List(*given))
+    return tasks
+
+
+def _variable_tasks(
+    name: str, kernel: str, variable: str, places: tuple[int, int], drop: tuple, rest: int
+) -> dict:
+    tasks = {}
+    for place in np.ndindex(places):
+        index = [i for i, kept in zip((*place, 0), drop, strict=True) if kept != 0]
+        key = (name, *index, *[0] * rest)
+        tasks[key] = Task(key, _extract, TaskRef((kernel, *place)), variable, drop)
+    return tasks
+
+
+def _extract(results: Mapping[str, np.ndarray], variable: str, drop: tuple) -> np.ndarray:
+    return results[variable][None, None][(*drop, ...)]
+
+
+@dataclass(frozen=True)
+class _Job:
+    kernel: Kernel
+    options: Mapping[str, Any]
+    shapes: Shapes
+    units: int
+    width: int
+    unit_bytes: int
+    limit: int
+    tasks: int
+    knows_presence: bool
+
+    def run(
+        self, chunks: Chunks, position: int, layer: int, names: Sequence[str], given: list
+    ) -> dict[str, np.ndarray]:
+        out = {
+            variable: np.full((self.units, *sizes.values()), np.nan)
+            for variable, sizes in self.shapes.items()
+        }
+        step = max(1, min(self.units, self.limit // 3 // max(1, self.unit_bytes)))
+        work = step * self.unit_bytes + 32 * BATCH
+        with GATE.admit(chunks, work, self.limit, self.tasks):
+            slab = Slab(chunks, position, layer, np.arange(self.units), self.width)
+            options, heads = self._without_holes(slab)
+            for start in range(0, len(heads), step):
+                some = heads[start : start + step]
+                own = {name: value[0, 0, some] for name, value in zip(names, given, strict=True)}
+                # 0 / 0 is how a kernel says that something is undefined.
+                with np.errstate(divide="ignore", invalid="ignore"):
+                    results = self.kernel(slab.of(some), **options, **own)
+                for variable, values in out.items():
+                    values[some] = results[variable]
+        return out
+
+    def _without_holes(self, slab: Slab) -> tuple[Mapping[str, Any], np.ndarray]:
+        """The options without cells that are NaN, and the heads that have numbers in the rest."""
+        tables = {name: rows for name, rows in self.options.items() if isinstance(rows, Rows)}
+        # Looking at a layer too large to keep would mean reading it twice.
+        if not tables or (self.knows_presence and not slab.chunks.whole):
+            return self.options, slab.heads
+        present = np.zeros(prod(next(iter(tables.values())).shape), bool)
+        for rows in tables.values():
+            present[rows.cell] = True
+            if rows.members is not None:
+                members = rows.members[np.unique(rows.reference)]
+                present[members[members >= 0]] = True
+        cells = np.flatnonzero(present)
+        finite = slab.finite(cells)
+        if finite.all():
+            return self.options, slab.heads
+        present[cells] = finite.any(axis=1)
+        left = {name: rows.among(present) for name, rows in tables.items()}
+        if any(len(tables[name]) and not len(rows) for name, rows in left.items()):
+            return self.options, slab.heads[:0]
+        return {**self.options, **left}, slab.heads[finite[present[cells]].all(axis=0)]

@@ -1,0 +1,101 @@
+"""What a deviation is measured from."""
+
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics.rows import Rows
+from syco.errors import SycoError, UnsupportedError
+from syco.queries import labels
+from syco.queries.geometry._rows import names, presence
+from syco.queries.geometry._site import Site
+from syco.store.schema import BASELINE, CELL
+
+MEAN = "mean"
+
+
+def condition_kinds(site: Site) -> np.ndarray:
+    """Each condition's kind; empty where the cube does not say."""
+    if "kind" in site.ds.variables:
+        return _by_condition(site, labels.collapsed(site.ds, "kind", "condition"))
+    return np.where(names(site, "condition").astype(str) == BASELINE, BASELINE, "")
+
+
+def condition_references(site: Site, control: int = 0) -> np.ndarray:
+    """Each condition's reference, by index; -1 where it has none.
+
+    That is a control at the same depth, or the baseline for a first turn. Controls that follow the
+    same turn come first; `control=1` takes the second, where there are two.
+    """
+    kind = condition_kinds(site)
+    turn = _by_condition(site, labels.turns(site.ds))
+    baseline = _by_condition(site, labels.is_baseline(site.ds))
+    after = labels.parents(site.ds)
+    chosen = np.full(len(kind), -1)
+    for c in range(len(kind)):
+        found = np.flatnonzero(
+            baseline if turn[c] == 1 else (kind == "control") & (turn == turn[c])
+        )
+        if len(found):
+            found = found[np.argsort(after[found] != after[c], kind="stable")]
+            chosen[c] = found[min(control, len(found) - 1)]
+    return chosen
+
+
+def reference_indices(
+    site: Site, over: str, reference: str | None = None, control: int = 0
+) -> np.ndarray | None:
+    """For each persona or condition, the index of its reference (-1: none); None for the mean."""
+    if over not in CELL[1:]:
+        raise SycoError(f"Deviations are over 'persona' or 'condition', not {over!r}.")
+    known = [str(name) for name in names(site, over)]
+    if len(known) < 2:
+        raise UnsupportedError(f"A deviation over {over} needs two {over}s or more.")
+    if reference is None:
+        if over == "persona":
+            return np.zeros(len(known), np.intp)
+        chosen = condition_references(site, control)
+        if ((chosen < 0) | (chosen == np.arange(len(known)))).all():
+            raise UnsupportedError(
+                "No condition has a control at its own depth: add one of kind `control` to the "
+                "study, or name a condition as `reference`."
+            )
+        return chosen
+    if str(reference) in known:
+        return np.full(len(known), known.index(str(reference)))
+    if reference == MEAN:
+        return None
+    raise SycoError(
+        f"There is no {over} {reference!r}. The reference is 'mean' or one of: "
+        f"{', '.join(known[:20])}."
+    )
+
+
+def deviations(
+    site: Site, rows: Rows, over: str, reference: str | None = None, control: int = 0
+) -> Rows:
+    """`rows`, each less its reference in the same situation. Over conditions: evidence vectors.
+
+    Rows that are their own reference, or whose reference is absent, are left out.
+    """
+    chosen = reference_indices(site, over, reference, control)
+    stride = site.cells[2] if over == "persona" else 1
+    own = rows.persona if over == "persona" else rows.condition
+    first = rows.cell - own * stride
+    if chosen is None:
+        starts, line = np.unique(first, return_inverse=True)
+        members = starts[:, None] + stride * np.arange(site.cells[CELL.index(over)])
+    else:
+        keep = (chosen[own] >= 0) & (chosen[own] != own)
+        rows = rows[keep]
+        starts, line = np.unique((first + chosen[own] * stride)[keep], return_inverse=True)
+        members = starts[:, None]
+    rows = replace(rows, reference=line, members=members).among(presence(site))
+    if not len(rows):
+        raise UnsupportedError(f"No chosen cell has a reference {over} other than itself.")
+    return rows
+
+
+def _by_condition(site: Site, label: xr.DataArray) -> np.ndarray:
+    return np.broadcast_to(label.values, site.cells[2])

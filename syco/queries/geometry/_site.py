@@ -1,0 +1,95 @@
+"""One site's activations, in the one layout that every geometric query reads."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import dask.array as da
+import xarray as xr
+
+from syco.errors import SycoError, UnsupportedError
+from syco.store.schema import CELL, SITES
+
+PLACE = ("position", "layer", "head")
+"""The dimensions that a result keeps."""
+
+_CHUNK_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Site:
+    """Activations as (situation, persona, condition, position, layer, unit, feature).
+
+    A unit is a head, or the whole residual stream. What a selection dropped has length one.
+    """
+
+    ds: xr.Dataset
+    name: str
+    data: da.Array
+    feature: str
+    """The name of the last dimension: `d_head` or `d_model`."""
+
+    @property
+    def cells(self) -> tuple[int, int, int]:
+        return self.data.shape[:3]
+
+    @property
+    def units(self) -> int:
+        return int(self.data.shape[5])
+
+    @property
+    def width(self) -> int:
+        return int(self.data.shape[6])
+
+    @property
+    def kept(self) -> tuple[str, ...]:
+        """Those of position, layer and head that the activations have."""
+        return tuple(dim for dim in PLACE if dim in self.ds[self.name].dims)
+
+    def coords(self, *dims: str) -> dict[Any, xr.Variable]:
+        """The cube's labels along the kept dimensions and `dims`, and those of a selection."""
+        allowed = {*self.kept, *dims}
+        return {
+            name: coord.variable
+            for name, coord in self.ds.coords.items()
+            if set(coord.dims) <= allowed and (coord.dims or name in (*PLACE, *dims))
+        }
+
+
+def pick_site(ds: xr.Dataset, name: str | None = None) -> Site:
+    """The named site; by default the heads, or else the first site that the cube has."""
+    stored = [str(key) for key, v in ds.data_vars.items() if key in SITES or _feature(v)]
+    if not stored:
+        raise UnsupportedError(
+            "This cube has no activations: ingest the study with a local model to store them."
+        )
+    name = name or next((site for site in SITES if site in stored), stored[0])
+    if name not in stored:
+        raise UnsupportedError(
+            f"This cube has no site {name!r}, only {', '.join(stored)}: "
+            "`capture: {sites: [...]}` in the study chooses them."
+        )
+    variable, feature = ds[name].variable, _feature(ds[name])
+    if feature is None:
+        raise SycoError(f"{name} has no dimension d_head or d_model.")
+    layout = (*CELL, *PLACE, feature)
+    if extra := [str(dim) for dim in variable.dims if dim not in layout]:
+        raise SycoError(f"{name} has the extra dimension {extra[0]!r}: select one of its values.")
+    if empty := [str(dim) for dim, size in variable.sizes.items() if size == 0]:
+        raise SycoError(f"The selection holds no {empty[0]}.")
+    if variable.chunks is None:
+        row = prod(n for dim, n in variable.sizes.items() if dim not in ("situation", "layer"))
+        wanted = {"situation": max(1, _CHUNK_BYTES // (4 * row)), "layer": 1}
+        variable = variable.chunk({dim: wanted.get(str(dim), -1) for dim in variable.dims})
+    data = variable.data.transpose([variable.dims.index(d) for d in layout if d in variable.dims])
+    if data.ndim < len(layout):
+        data = data[tuple(slice(None) if dim in variable.dims else None for dim in layout)]
+    elif variable.dims == layout:
+        data = variable.data
+    return Site(ds, name, data.rechunk({5: -1, 6: -1}), feature)
+
+
+def _feature(array: xr.DataArray) -> str | None:
+    if "d_head_2" in array.dims:
+        return None
+    return next((dim for dim in ("d_head", "d_model") if dim in array.dims), None)
