@@ -1,18 +1,44 @@
 """`ds.syco`: every registered query as a method."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import wraps
+from typing import TYPE_CHECKING
 
 import xarray as xr
 
-from syco.queries import registry
+from syco.errors import SycoError
+from syco.queries import registry, tidy
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 class SycoAccessor:
+    """Questions about a cube. `dir(ds.syco)` lists them, and `help(ds.syco.probe)` explains one."""
+
     def __init__(self, ds: xr.Dataset) -> None:
         self._ds = ds
 
     def __getattr__(self, name: str) -> Callable[..., xr.Dataset]:
-        if name not in registry.families():
-            raise AttributeError(name)
-        return partial(registry.find(name), self._ds)
+        try:
+            query = registry.find(name)
+        except SycoError as error:
+            raise AttributeError(str(error)) from None
+
+        @wraps(query.function)
+        def method(*args: object, **options: object) -> xr.Dataset:
+            return query(self._ds, *args, **options)
+
+        method.__doc__ = query.help
+        vars(method)["__signature__"] = query.options
+        return method
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *registry.families()})
+
+    def __repr__(self) -> str:
+        return f"<syco queries: {', '.join(registry.families())}>"
+
+    def to_polars(self) -> "pl.DataFrame":
+        """Compute this Dataset as a tidy table: a column for each label and each variable."""
+        return tidy.to_polars(self._ds)

@@ -4,15 +4,19 @@ A query is a module of `behaviour` or `geometry` that holds a function of the mo
 decorated with `@query`. Modules load on demand, so one query does not pay for another's imports.
 """
 
+import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from difflib import get_close_matches
+from functools import cache, cached_property
 from importlib import import_module
+from typing import Literal, get_args, get_origin
 
 import xarray as xr
 
 from syco.errors import SycoError
+from syco.queries.cache import cached_result
 
 FAMILIES = ("behaviour", "geometry")
 
@@ -23,11 +27,54 @@ class Query:
     variables: Mapping[str, str]
     """Each variable that the result may have, with its meaning."""
 
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
+    def doc(self) -> str:
+        return inspect.getdoc(self.function) or ""
+
+    @property
+    def summary(self) -> str:
+        """The first paragraph of the docstring, on one line."""
+        return " ".join(self.doc.partition("\n\n")[0].split())
+
+    @property
+    def help(self) -> str:
+        meanings = "".join(f"\n  {name}: {meaning}" for name, meaning in self.variables.items())
+        return f"{self.doc}\n\nVariables:{meanings}"
+
+    @cached_property
+    def options(self) -> inspect.Signature:
+        """The function's signature without its first parameter, the cube."""
+        signature = inspect.signature(self.function, eval_str=True)
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
+
     def __call__(self, ds: xr.Dataset, /, *args: object, **options: object) -> xr.Dataset:
-        result = self.function(ds, *args, **options)
+        settings = self._bind(args, options)
+        result = cached_result(self.function(ds, *args, **options), self.function, settings, ds)
         for name, variable in result.data_vars.items():
             variable.attrs["long_name"] = self.variables[str(name)]
         return result
+
+    def _bind(self, args: tuple[object, ...], options: dict[str, object]) -> dict[str, object]:
+        """Every option with its value, given or default."""
+        known = self.options.parameters
+        for name in options.keys() - known.keys():
+            listing = f"Its options: {', '.join(known)}." if known else "It has no options."
+            raise SycoError(f"{self.name} has no option {name!r}.{_hint(name, known)} {listing}")
+        try:
+            bound = self.options.bind(*args, **options)
+        except TypeError as error:
+            raise SycoError(f"{self.name}: {error}. Its options: {', '.join(known)}.") from None
+        bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            annotation = known[name].annotation
+            if get_origin(annotation) is Literal and value not in get_args(annotation):
+                choices = ", ".join(map(repr, get_args(annotation)))
+                raise SycoError(f"{self.name}: {name} must be one of {choices}, not {value!r}.")
+        return dict(bound.arguments)
 
 
 def query(**variables: str) -> Callable[[Callable[..., xr.Dataset]], Query]:
@@ -48,6 +95,11 @@ def families() -> dict[str, str]:
 
 def find(name: str) -> Query:
     if name not in families():
-        raise SycoError(f"There is no query {name!r}. Choose from: {', '.join(families())}.")
+        hint = _hint(name, families())
+        raise SycoError(f"There is no query {name!r}.{hint} Choose from: {', '.join(families())}.")
     found: Query = getattr(import_module(f"syco.queries.{families()[name]}.{name}"), name)
     return found
+
+
+def _hint(name: str, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, list(known), 1))

@@ -1,0 +1,98 @@
+"""Results as tidy tables, and those tables as files."""
+
+import io
+import math
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import xarray as xr
+
+from syco.errors import SycoError
+
+if TYPE_CHECKING:
+    import polars as pl
+
+FileFormat = Literal["csv", "json", "parquet"]
+
+MAX_ROWS = 50_000_000
+_VECTOR_DIMENSIONS = {"d_head", "d_model"}
+
+
+def without_vectors(result: xr.Dataset) -> xr.Dataset:
+    """Leave out the variables that hold a whole activation vector for each site."""
+    return result.drop_dims(_VECTOR_DIMENSIONS & set(result.dims))
+
+
+def by_dimensions(result: xr.Dataset) -> Iterator[xr.Dataset]:
+    """The result in parts, each with the variables that have the same dimensions."""
+    parts: dict[frozenset[Hashable], list[Hashable]] = {}
+    for name, variable in result.data_vars.items():
+        parts.setdefault(frozenset(variable.dims), []).append(name)
+    return (result[names] for names in parts.values())
+
+
+def columns(result: xr.Dataset) -> dict[str, np.ndarray]:
+    """Labels, then variables, broadcast against each other and flattened."""
+    widest = max(result.data_vars.values(), key=lambda variable: variable.ndim)
+    sizes = {**widest.sizes, **result.sizes}
+    variables = {name: result[name].variable for name in (*sizes, *result.coords, *result)}
+    return {
+        str(name): variable.set_dims(sizes).transpose(*sizes).values.ravel()
+        for name, variable in variables.items()
+    }
+
+
+def to_polars(result: xr.Dataset) -> "pl.DataFrame":
+    """One column for each label and variable, one row for each combination of labels.
+
+    Variables whose dimensions do not nest get rows of their own, with nulls in the other columns.
+    An undefined number is null.
+    """
+    import polars as pl
+
+    shapes = list(dict.fromkeys(frozenset(v.dims) for v in result.data_vars.values()))
+    widest = [dims for dims in shapes if not any(dims < other for other in shapes)]
+    rows = sum(math.prod(result.sizes[dim] for dim in dims) for dims in widest)
+    if rows > MAX_ROWS:
+        raise SycoError(
+            f"The table would have {rows:,} rows, and the limit is {MAX_ROWS:,}. "
+            "Select fewer variables or labels first."
+        )
+    result = result.compute()
+    frames = []
+    for dims in widest:
+        part = result[[name for name in result if set(result[name].dims) <= dims]]
+        frames.append(pl.DataFrame([_series(*column) for column in columns(part).items()]))
+    if not frames:
+        return pl.DataFrame()
+    table = pl.concat(frames, how="diagonal_relaxed")
+    return table.select(sorted(table.columns, key=lambda name: name in result.data_vars))
+
+
+def _series(name: str, values: np.ndarray) -> "pl.Series":
+    import polars as pl
+
+    if values.dtype.kind in "OUT":
+        # xarray pads text with NaN where it aligns.
+        items = [item if item == item else None for item in values.tolist()]
+        return pl.Series(name, items, strict=False)
+    return pl.Series(name, values, nan_to_null=True)
+
+
+def serialise(table: "pl.DataFrame", file_format: FileFormat) -> bytes:
+    """The table as a file. CSV text that a spreadsheet would run as a formula gets a leading '."""
+    import polars as pl
+
+    buffer = io.BytesIO()
+    if file_format == "csv":
+        formula = r"^(\s*[=+\-@]|[\t\r])"
+        names = pl.Series(table.columns, dtype=pl.String).str.replace(formula, "'${1}")
+        table = table.with_columns(pl.col(pl.String).str.replace(formula, "'${1}"))
+        table.rename(dict(zip(table.columns, names, strict=True))).write_csv(buffer)
+    elif file_format == "json":
+        table.write_json(buffer)
+        buffer.write(b"\n")
+    else:
+        table.write_parquet(buffer)
+    return buffer.getvalue()
