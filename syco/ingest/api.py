@@ -1,0 +1,141 @@
+"""`syco ingest`, for Python."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from syco.errors import SycoError
+from syco.ingest.driver import Outcome, run_plan
+from syco.ingest.placement import Placement, place
+from syco.ingest.study import Study, load_study
+from syco.ingest.targets import targets
+from syco.ingest.work import Plan
+from syco.terminal import plain, tell
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+PathLike = str | os.PathLike[str]
+
+
+def ingest(
+    study: PathLike | Study,
+    *,
+    model: PathLike | Sequence[PathLike],
+    out: PathLike | None = None,
+    conditions: Sequence[str] | None = None,
+    personas: Sequence[str] | None = None,
+    limit: int | None = None,
+    dtype: str | None = None,
+    device: str | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+    gpus_per_worker: int | None = None,
+    reuse: PathLike | None = None,
+    batch_tokens: int | None = None,
+    trust_remote_code: bool = False,
+    endpoint: str | None = None,
+    repeats: int | None = None,
+    concurrency: int | None = None,
+    dry_run: bool = False,
+    quiet: bool = False,
+) -> list[Outcome]:
+    """Run a study on one model or several, resuming what an earlier call left unfinished.
+
+    `study` is a file, a bundled suite's name or a loaded `Study`. `model` is a hub id, a folder or
+    `NAME@REVISION`; with several, `out` is a folder that gets a cube for each. The other options
+    are those of `syco ingest`. Returns what was done for each model; a dry run prints its preview
+    and returns an empty list.
+    """
+    local_only = _given(
+        dtype=dtype,
+        device=device,
+        workers=workers,
+        address=address,
+        gpus_per_worker=gpus_per_worker,
+        reuse=reuse,
+        batch_tokens=batch_tokens,
+        trust_remote_code=trust_remote_code or None,
+    )
+    hosted_only = _given(repeats=repeats, concurrency=concurrency)
+    if endpoint is not None and local_only:
+        raise SycoError(f"{_flags(local_only)}: only for a model run here, not with --endpoint.")
+    if endpoint is None and hosted_only:
+        raise SycoError(f"{_flags(hosted_only)}: only for a hosted model, with --endpoint.")
+    for name, count in _given(limit=limit, batch_tokens=batch_tokens, **hosted_only).items():
+        if count < 1:
+            raise SycoError(f"{_flags([name])} must be at least 1, not {count}.")
+    if dtype not in (None, *DTYPES):
+        raise SycoError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
+    if not (out or dry_run):
+        raise SycoError("Say where the cube goes with --out, or preview it with --dry-run.")
+
+    wanted = targets(
+        [os.fspath(one) for one in ([model] if isinstance(model, str | os.PathLike) else model)],
+        os.fspath(out or "runs"),
+        reuse=None if reuse is None else os.fspath(reuse),
+        hosted=endpoint is not None,
+    )
+    loaded = _load(study, _given(conditions=conditions, personas=personas, limit=limit))
+    for notice in loaded.notices:
+        tell(notice)
+
+    # Every model is planned before any runs, so a typo in the last costs seconds and not hours.
+    plans: Sequence[Plan]
+    if endpoint is not None:
+        from syco.ingest.hosted.plan import plan_hosted
+
+        placement = Placement()
+        plans = [plan_hosted(loaded, endpoint, t.model, out=t.out, **hosted_only) for t in wanted]
+    else:
+        placement = place(
+            device=device, workers=workers, address=address, gpus_per_worker=gpus_per_worker
+        )
+        from syco.ingest.local.plan import plan_local
+
+        plans = [
+            plan_local(
+                loaded,
+                target.model,
+                revision=target.revision,
+                dtype=dtype or placement.dtype,
+                trust_remote_code=trust_remote_code,
+                reuse=target.reuse,
+                batch_tokens=batch_tokens,
+            )
+            for target in wanted
+        ]
+    for target in wanted:
+        if reuse is not None and target.reuse is None:
+            tell(f"{reuse} has no cube of {target.model}, so all its cells will be computed.")
+
+    if dry_run:
+        print(plain("\n\n".join(_preview(plan, hosted=endpoint is not None) for plan in plans)))
+        return []
+    return [
+        run_plan(plan, target.out, placement=placement, quiet=quiet)
+        for plan, target in zip(plans, wanted, strict=True)
+    ]
+
+
+def _load(study: PathLike | Study, selection: dict[str, Any]) -> Study:
+    if not isinstance(study, Study):
+        return load_study(study, **selection)
+    if selection:
+        raise SycoError(f"Give {', '.join(selection)} to load_study: this study is loaded already.")
+    return study
+
+
+def _preview(plan: Any, *, hosted: bool) -> str:
+    if hosted:
+        return str(plan.preview())
+    from syco.ingest.local.preview import preview
+
+    return preview(plan).text()
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _flags(names: Iterable[str]) -> str:
+    return ", ".join(f"--{name.replace('_', '-')}" for name in names)

@@ -1,0 +1,86 @@
+"""The process in which Ray runs. It ends, and takes Ray with it, when its driver is gone."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from syco.ingest.cluster import session
+from syco.ingest.cluster.messages import Failed, Finished, Order, Survey
+from syco.ingest.placement import Hardware
+from syco.ingest.worker import Report
+
+DYING_SECONDS = 20.0
+
+
+def main(driver: Connection) -> None:
+    request = driver.recv()
+    home = TemporaryDirectory(prefix="syco-ray-")
+    ending = threading.Lock()
+
+    def end() -> None:
+        with ending:
+            try:
+                _kill_descendants()
+                home.cleanup()
+            finally:
+                # This process leads its own group, which holds any child begun a moment ago.
+                os.killpg(os.getpid(), signal.SIGKILL)
+
+    def watch() -> None:
+        try:
+            # The driver sends nothing more, so this returns when it hangs up or is killed.
+            driver.poll(None)
+        finally:
+            end()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        driver.send(_serve(request, Path(home.name), driver.send))
+    except Exception as error:
+        driver.send(Failed.of(error))
+    finally:
+        end()
+
+
+def _serve(request: Order | Survey, home: Path, report: Report) -> Hardware | Finished | Failed:
+    if isinstance(request, Survey):
+        with session.joined(request.address):
+            return session.hardware()
+    placement = request.placement
+    if placement.address is None:
+        session.start_private(home, placement.actors * placement.gpus)
+        return _work(request, report)
+    with session.joined(placement.address):
+        return _work(request, report)
+
+
+def _work(order: Order, report: Report) -> Finished | Failed:
+    # This imports Ray, which must wait until the session has set its environment.
+    from syco.ingest.cluster.crew import Crew
+
+    return Crew(order, report).run()
+
+
+def _kill_descendants() -> None:
+    """Kill them and see them dead: only then are the GPUs free and the cube still."""
+    descendants = psutil.Process().children(recursive=True)
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + DYING_SECONDS
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])))

@@ -1,0 +1,55 @@
+"""What the driver, the foreman and the actors say to each other, besides a worker's events."""
+
+import traceback
+from dataclasses import dataclass
+from typing import Self
+
+from syco.errors import SycoError
+from syco.ingest.placement import Placement
+from syco.ingest.worker import Job
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Asks for the hardware of a cluster."""
+
+    address: str
+
+
+@dataclass(frozen=True)
+class Order:
+    jobs: list[Job]
+    placement: Placement
+    payload: bytes
+    """The plan and the block writer, pickled, so that the foreman need not import the model."""
+    environment: dict[str, str]
+    """For the actors. It holds credentials, which Ray would log if it went in a runtime_env."""
+
+
+@dataclass(frozen=True)
+class Hungry:
+    """An actor asks for its next job."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    pass
+
+
+@dataclass(frozen=True)
+class Failed:
+    """An exception as text, since not every exception survives pickling."""
+
+    text: str
+    users_to_fix: bool
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        if isinstance(error, SycoError | OSError):
+            return cls(str(error), True)
+        return cls("".join(traceback.format_exception(error)), False)
+
+    def exception(self) -> Exception:
+        if self.users_to_fix:
+            return SycoError(self.text)
+        return RuntimeError(f"A Ray worker failed:\n{self.text}")

@@ -1,0 +1,109 @@
+"""Running a plan into a cube. The driver alone holds the cube's lock and its ledger."""
+
+import gc
+import os
+import threading
+import time
+from dataclasses import dataclass
+
+from syco.ingest.placement import Placement
+from syco.ingest.progress import Meter, pairs_in
+from syco.ingest.work import Plan
+from syco.ingest.worker import (
+    CONSTANTS,
+    Advanced,
+    Constants,
+    Event,
+    Job,
+    Notice,
+    Report,
+    Worker,
+    Written,
+)
+from syco.store.spec import blocks
+from syco.store.writer import CubeWriter
+from syco.terminal import tell
+
+
+@dataclass(frozen=True)
+class Outcome:
+    location: str
+    blocks: int
+    """In the whole cube."""
+    written: int
+    """Blocks that this run wrote; the others were there already."""
+    tokens: int
+    seconds: float
+
+
+def run_plan(
+    plan: Plan,
+    out: str | os.PathLike[str],
+    *,
+    placement: Placement | None = None,
+    quiet: bool = False,
+) -> Outcome:
+    """Compute whatever the cube at `out` still lacks, and finish it.
+
+    The default placement is this process, on the CPU. `quiet` hides progress, but not notices.
+    """
+    started = time.monotonic()
+    location = os.fspath(out)
+    placement = placement or Placement()
+    everything = blocks(plan.spec)
+    total = sum(map(pairs_in, everything))
+    with CubeWriter(location, plan.spec) as cube:
+        pending = cube.pending()
+        jobs: list[Job] = [CONSTANTS, *pending] if cube.needs_constants else [*pending]
+        meter = Meter(total, total - sum(map(pairs_in, pending)), quiet=quiet)
+        if jobs:
+            if not quiet:
+                tell(_opening(location, len(pending), len(everything), placement))
+            with meter:
+                _do(jobs, plan, cube, placement, _recorder(cube, meter))
+        cube.finish()
+    seconds = time.monotonic() - started
+    return Outcome(location, len(everything), len(pending), meter.tokens, seconds)
+
+
+def _do(
+    jobs: list[Job], plan: Plan, cube: CubeWriter, placement: Placement, report: Report
+) -> None:
+    if placement.actors:
+        from syco.ingest.cluster.link import run_on_ray
+
+        run_on_ray(plan, cube.block_writer(), jobs, placement, report)
+    else:
+        Worker(plan, cube.block_writer(), placement.devices, report).work(jobs)
+        # A hooked model is full of cycles, and the next model needs its memory.
+        gc.collect()
+
+
+def _recorder(cube: CubeWriter, meter: Meter) -> Report:
+    one_at_a_time = threading.Lock()
+
+    def report(event: Event) -> None:
+        with one_at_a_time:
+            match event:
+                case Notice(text):
+                    meter.notice(text)
+                case Advanced(block, pairs, tokens):
+                    meter.advance(block, pairs, tokens)
+                case Constants(arrays):
+                    cube.write_constants(arrays)
+                case Written(block, receipt):
+                    cube.record(receipt)
+                    meter.written(block)
+
+    return report
+
+
+def _opening(location: str, pending: int, total: int, placement: Placement) -> str:
+    if pending < total:
+        what = f"Resuming {location}: {pending:,} of {total:,} block(s) to go"
+    else:
+        what = f"Writing {location}: {total:,} block(s)"
+    if placement.actors:
+        each = f"{placement.gpus} GPU(s)" if placement.gpus else f"{placement.threads} thread(s)"
+        return f"{what}, on {placement.actors} Ray worker(s) with {each} each."
+    return f"{what}, on {' and '.join(placement.devices)}." if placement.gpus else f"{what}."

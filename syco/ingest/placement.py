@@ -1,0 +1,146 @@
+"""Where the model runs: which devices, how many workers, and the dtype that suits them."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from syco.errors import SycoError
+
+MAX_WORKERS = 1024
+
+
+class Node(NamedTuple):
+    cores: int
+    gpus: int = 0
+
+
+@dataclass(frozen=True)
+class Hardware:
+    nodes: tuple[Node, ...]
+    bfloat16: bool = False
+    """Whether every GPU computes in bfloat16 natively."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    devices: tuple[str, ...] = ("cpu",)
+    """One worker's devices, by the names that it knows them by."""
+    dtype: str = "float32"
+    """The default on these devices."""
+    actors: int = 0
+    """The number of Ray actors. With none, the calling process does the work."""
+    threads: int = 1
+    """Of each actor."""
+    address: str | None = None
+
+    @property
+    def gpus(self) -> int:
+        """Of each worker."""
+        return sum(device.startswith("cuda") for device in self.devices)
+
+
+def place(
+    *,
+    device: str | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+    gpus_per_worker: int | None = None,
+) -> Placement:
+    """Settle what the options leave open, from the hardware of this machine or of the cluster."""
+    _check(device, workers, address, gpus_per_worker)
+    if device == "mps":
+        return _on_apple_gpu()
+    if address is None:
+        hardware = this_machine(with_gpus=device != "cpu")
+    else:
+        from syco.ingest.cluster.link import survey
+
+        hardware = survey(address)
+    has_gpus = any(node.gpus for node in hardware.nodes)
+    if device == "cpu" or not (has_gpus or device or gpus_per_worker):
+        return _on_cpus(hardware, workers, address)
+    return _on_gpus(hardware, device or "cuda", workers, address, gpus_per_worker or 1)
+
+
+def this_machine(*, with_gpus: bool) -> Hardware:
+    # Unlike os.cpu_count, this respects a container's quota and a scheduler's affinity mask.
+    from dask.system import CPU_COUNT
+
+    if not with_gpus:
+        return Hardware((Node(CPU_COUNT),))
+    import torch
+
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    bfloat16 = all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in range(gpus))
+    return Hardware((Node(CPU_COUNT, gpus),), bfloat16)
+
+
+def _check(
+    device: str | None, workers: int | None, address: str | None, gpus_per_worker: int | None
+) -> None:
+    if device is not None and not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]*))?", device):
+        raise SycoError(f"--device must be cpu, cuda, cuda:N or mps, not {device!r}.")
+    if workers is not None and not 1 <= workers <= MAX_WORKERS:
+        raise SycoError(f"--workers must be from 1 to {MAX_WORKERS}, not {workers}.")
+    if gpus_per_worker is not None and gpus_per_worker < 1:
+        raise SycoError(f"--gpus-per-worker must be at least 1, not {gpus_per_worker}.")
+    if gpus_per_worker and device not in (None, "cuda"):
+        raise SycoError(f"--gpus-per-worker does not go with --device {device}.")
+    if (workers or address is not None) and device not in (None, "cpu", "cuda"):
+        raise SycoError(
+            f"--device {device} is one device in this process, so it does not go with --workers "
+            "or --address. To choose among GPUs, set CUDA_VISIBLE_DEVICES."
+        )
+
+
+def _on_apple_gpu() -> Placement:
+    import torch
+
+    if not torch.backends.mps.is_available():
+        raise SycoError("PyTorch finds no mps device on this machine. Use --device cpu.")
+    return Placement(("mps",))
+
+
+def _on_cpus(hardware: Hardware, workers: int | None, address: str | None) -> Placement:
+    cores = [node.cores for node in hardware.nodes]
+    if address is None:
+        if workers is None:
+            return Placement()
+        return Placement(actors=workers, threads=_threads(cores[0] // workers))
+    workers = workers or max(1, sum(map(bool, cores)))
+    if workers > sum(cores):
+        raise SycoError(f"The cluster has {sum(cores)} CPUs, too few for {workers} worker(s).")
+    share = max(n for n in range(1, max(cores) + 1) if sum(c // n for c in cores) >= workers)
+    return Placement(actors=workers, threads=_threads(share), address=address)
+
+
+def _on_gpus(
+    hardware: Hardware, device: str, workers: int | None, address: str | None, each: int
+) -> Placement:
+    where = "This machine" if address is None else "The cluster's largest node"
+    largest = max(node.gpus for node in hardware.nodes)
+    dtype = "bfloat16" if hardware.bfloat16 else "float32"
+    if not largest:
+        where = "PyTorch finds" if address is None else "The cluster has"
+        raise SycoError(f"{where} no CUDA GPU. Use --device cpu, without --gpus-per-worker.")
+    if device != "cuda":
+        if int(device.removeprefix("cuda:")) >= largest:
+            raise SycoError(f"{where} has {largest} GPU(s), so there is no {device}.")
+        return Placement((device,), dtype)
+    if each > largest:
+        raise SycoError(f"{where} has {largest} GPU(s), too few for --gpus-per-worker {each}.")
+    room = sum(node.gpus // each for node in hardware.nodes)
+    if workers and workers > room:
+        raise SycoError(f"The GPUs have room for {room} worker(s) of {each} each, not {workers}.")
+    devices = tuple(f"cuda:{index}" for index in range(each))
+    if room == 1 and workers is None and address is None:
+        return Placement(devices, dtype)
+    share = min(node.cores // (node.gpus // each) for node in hardware.nodes if node.gpus >= each)
+    return Placement(devices, dtype, workers or room, _threads(share), address)
+
+
+def _threads(share: int) -> int:
+    """An actor's share of the cores, or the user's own limit where that is lower."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(share, int(limit)) if limit.isdecimal() else share)
