@@ -1,10 +1,22 @@
 """What a cube will hold, and how it divides into blocks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from math import ceil, prod
+from typing import Any, overload
 
 import numpy as np
+
+from syco.store.schema import CELL, VARIABLES
+
+BLOCK_BYTES = 256 << 20
+"""Bounds a worker's memory. An 8B model with 30 conditions gets 8 situations in a block."""
+
+_BLOCK_CELLS = 512
+"""Little work to lose in a crash, yet a megabyte in each layer's chunk for a 135M model."""
+
+_FEWEST_BLOCKS, _MANY_BLOCKS = 8, 4096
+"""A small study still feeds several workers; in a huge one blocks grow, to spare the file count."""
 
 Coords = Mapping[str, tuple[str, np.ndarray]]
 """Name -> (dimension, values). A dimension's own labels have the dimension's name."""
@@ -34,3 +46,105 @@ class CubeSpec:
     """Named parts that must all match for a run to resume."""
     block_shape: tuple[int, int] | None = None
     """Situations and personas in a block; by default chosen from the sizes alone."""
+
+
+@dataclass(frozen=True)
+class Grid(Sequence[Block]):
+    """A cube's blocks, personas varying fastest. Each is made when it is asked for."""
+
+    situations: int
+    personas: int
+    block_shape: tuple[int, int]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.block_shape
+        return ceil(self.situations / rows), ceil(self.personas / columns)
+
+    def __len__(self) -> int:
+        return prod(self.shape)
+
+    @overload
+    def __getitem__(self, index: int) -> Block: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Block]: ...
+    def __getitem__(self, index: int | slice) -> Block | list[Block]:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[each] for each in chosen]
+        row, column = divmod(chosen, self.shape[1])
+        rows, columns = self.block_shape
+        return Block(
+            chosen,
+            range(self.situations)[row * rows : (row + 1) * rows],
+            range(self.personas)[column * columns : (column + 1) * columns],
+        )
+
+
+def fit_block(situations: int, personas: int, pairs: int) -> tuple[int, int]:
+    """An even block shape of at most `pairs` pairs, with one persona unless all situations fit."""
+
+    def even(size: int, most: int) -> int:
+        return ceil(size / ceil(size / max(1, most))) if size else 1
+
+    return even(situations, pairs), even(personas, pairs // max(1, situations))
+
+
+def sizes(spec: CubeSpec) -> dict[str, int]:
+    """The length of every dimension."""
+    return {**spec.sizes, **{dim: len(values) for dim, values in spec.coords.values()}}
+
+
+def dimensions(spec: CubeSpec, name: str) -> tuple[str, ...]:
+    """A variable's dimensions in this cube: the schema's, and `repeat` if the cube has it."""
+    dims = VARIABLES[name].dims
+    if dims[: len(CELL)] == CELL and "repeat" in sizes(spec):
+        return (*CELL, "repeat", *dims[len(CELL) :])
+    return dims
+
+
+def blocks(spec: CubeSpec) -> Grid:
+    """The units of work. They depend on the cube's sizes alone, never on the workers."""
+    size = sizes(spec)
+    situations, personas = size["situation"], size["persona"]
+    total, cells = situations * personas, size["condition"] * size.get("repeat", 1)
+    pairs = min(
+        max(_BLOCK_CELLS // cells, total // _MANY_BLOCKS),
+        ceil(total / _FEWEST_BLOCKS),
+        BLOCK_BYTES * total // max(1, _bytes(spec, _per_cell(spec))),
+    )
+    return Grid(situations, personas, spec.block_shape or fit_block(situations, personas, pairs))
+
+
+def empty_block(spec: CubeSpec, block: Block) -> dict[str, np.ndarray]:
+    """Fill values for each per-cell variable but `token_ids`, whose width only its maker knows."""
+    size = sizes(spec) | {"situation": len(block.situations), "persona": len(block.personas)}
+    return {
+        name: np.full(
+            [size[dim] for dim in dimensions(spec, name)], VARIABLES[name].fill, _dtype(name)
+        )
+        for name in _per_cell(spec)
+    }
+
+
+def raw_bytes(spec: CubeSpec) -> int:
+    """The cube's size before compression, leaving out the prompts' text and tokens."""
+    return _bytes(spec, [name for name in spec.variables if name != "token_ids"])
+
+
+def _per_cell(spec: CubeSpec) -> list[str]:
+    names = (name for name in spec.variables if name != "token_ids")
+    return [name for name in names if "situation" in VARIABLES[name].dims]
+
+
+def _dtype(name: str) -> np.dtype:
+    return np.dtype(object if VARIABLES[name].dtype == "str" else VARIABLES[name].dtype)
+
+
+def _bytes(spec: CubeSpec, names: Sequence[str]) -> int:
+    size = sizes(spec)
+    return sum(
+        prod(size[dim] for dim in dimensions(spec, name)) * _dtype(name).itemsize
+        for name in names
+        if VARIABLES[name].dtype != "str"
+    )

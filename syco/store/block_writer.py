@@ -1,0 +1,95 @@
+"""A worker's side of writing: blocks go straight to storage, and receipts go to the driver."""
+
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from uuid import uuid4
+
+import numpy as np
+
+from syco.errors import SycoError
+from syco.store import shards
+from syco.store.layout import Array
+from syco.store.ledger import CONSTANTS, Receipt
+from syco.store.manifest import Manifest
+from syco.store.spec import Block
+from syco.store.storage import OWN, Storage
+
+SESSION = f"{OWN}/session"
+"""Holds a random word for as long as one driver has the cube."""
+
+
+@dataclass(frozen=True)
+class Written:
+    """One file that is on disk."""
+
+    digest: int
+    stored_bytes: int
+
+
+def receipt_for(block: Block | None, files: Sequence[Written], tokens: int) -> Receipt:
+    return Receipt(
+        CONSTANTS if block is None else block.index,
+        "".join(f"{file.digest:016x}" for file in files),
+        sum(file.stored_bytes for file in files),
+        tokens,
+    )
+
+
+@dataclass(frozen=True)
+class BlockWriter:
+    """Picklable, and safe to use from several threads and processes on different blocks."""
+
+    storage: Storage
+    manifest: Manifest
+    session: str
+
+    def check_access(self) -> None:
+        """Prove that this process reads and writes the driver's cube, and not a namesake."""
+        self.check_session()
+        probe = f"{OWN}/probe-{uuid4().hex}"
+        self.storage.write(probe, [b""])
+        self.storage.delete(probe)
+
+    def check_session(self) -> None:
+        if self.storage.read(SESSION) != self.session.encode():
+            raise SycoError(
+                f"{socket.gethostname()} cannot see the cube that this run is writing at "
+                f"{self.storage}: every node needs it at that path, on a shared disk or on s3://, "
+                "and no other run may have taken it over"
+            )
+
+    def write(self, block: Block | None, arrays: Mapping[str, np.ndarray]) -> Receipt:
+        """Write, sync and hash a block's variables, or with None the constants."""
+        layouts = self.manifest.arrays_of(block)
+        if odd := arrays.keys() ^ {array.name for array in layouts}:
+            raise ValueError(f"variables missing from the block, or not in the cube: {sorted(odd)}")
+        values = {name: np.asarray(array) for name, array in arrays.items()}
+        tokens = 0
+        if "token_ids" in values:
+            ids = values["token_ids"]
+            used = np.flatnonzero((ids != -1).any(axis=tuple(range(ids.ndim - 1))))
+            tokens = int(used.max(initial=0)) + 1
+            values["token_ids"] = ids[..., :tokens]
+        for array in layouts:
+            _check_fit(array, block, values[array.name])
+        # A worker that has outlived its driver must not write under the next one.
+        self.check_session()
+        files = [write_file(self.storage, a, block, values[a.name]) for a in layouts]
+        return receipt_for(block, files, tokens)
+
+
+def write_file(storage: Storage, array: Array, block: Block | None, values: np.ndarray) -> Written:
+    parts, digest = shards.encode(array, values)
+    storage.write(array.key(block), parts)
+    return Written(digest, sum(map(len, parts)))
+
+
+def _check_fit(array: Array, block: Block | None, values: np.ndarray) -> None:
+    shape = tuple(map(len, array.region(block)))
+    if array.name == "token_ids":
+        shape = (*shape[:-1], min(shape[-1], values.shape[-1]))
+    if values.shape != shape:
+        raise ValueError(f"{array.name} has the shape {values.shape}, and the cube takes {shape}")
+    if not np.can_cast(values.dtype, array.memory_dtype, "same_kind"):
+        raise ValueError(f"{array.name} is {values.dtype}, and the cube takes {array.dtype}")

@@ -1,0 +1,149 @@
+"""What a cube is: its arrays, blocks, labels and fingerprint. Written once, before any data."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
+
+from syco.errors import SycoError
+from syco.store import shards
+from syco.store.layout import Array, lay_out
+from syco.store.schema import FORMAT_VERSION, VARIABLES
+from syco.store.spec import Block, CubeSpec, Grid, blocks, dimensions, sizes
+from syco.store.storage import OWN, Storage
+from syco.store.values import as_json, settled, stored_dtype
+
+MANIFEST = f"{OWN}/manifest.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    arrays: tuple[Array, ...]
+    block_shape: tuple[int, int]
+    labels: Mapping[str, str]
+    """The digest of each label's file."""
+    fingerprint: Mapping[str, str]
+    attrs: Mapping[str, Any]
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        return {d: n for array in self.arrays for d, n in zip(array.dims, array.shape, strict=True)}
+
+    @cached_property
+    def grid(self) -> Grid:
+        return Grid(self.sizes.get("situation", 0), self.sizes.get("persona", 1), self.block_shape)
+
+    @cached_property
+    def recipe(self) -> str:
+        """A hash of all that a block's place and content depend on."""
+        layout = [asdict(replace(array, attrs={})) for array in self.arrays]
+        return hash_json([layout, self.block_shape, self.labels, self.fingerprint])
+
+    def arrays_of(self, block: Block | None) -> list[Array]:
+        """The arrays of which a block, or with None the constants, has a file."""
+        return [array for array in self.arrays if array.belongs_to(block)]
+
+    def with_tokens(self, width: int) -> "Manifest":
+        """This manifest with `token`, an upper bound until the cube is finished, cut to `width`."""
+
+        def cut(array: Array) -> Array:
+            shape = zip(array.dims, array.shape, strict=True)
+            return replace(array, shape=tuple(width if d == "token" else n for d, n in shape))
+
+        return replace(self, arrays=tuple(map(cut, self.arrays)))
+
+    def differences(self, other: "Manifest") -> list[str]:
+        """Why one cannot continue the other, in the fingerprint's words where it has them."""
+
+        def changed(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+            return [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+
+        def shapes(manifest: Manifest) -> dict[str, object]:
+            return {array.name: (array.dims, array.shape, array.dtype) for array in manifest.arrays}
+
+        def spelled(name: str) -> str:
+            old, new = self.fingerprint.get(name, "none"), other.fingerprint.get(name, "none")
+            readable = all(len(v) <= 60 and v.strip("0123456789abcdef") for v in (old, new))
+            return f"{name} ({old} there, {new} now)" if readable else name
+
+        return (
+            [spelled(name) for name in changed(self.fingerprint, other.fingerprint)]
+            or [f"the labels `{name}`" for name in changed(self.labels, other.labels)]
+            or [f"the variable `{name}`" for name in changed(shapes(self), shapes(other))]
+        )
+
+    def dump(self) -> bytes:
+        body = {"format_version": FORMAT_VERSION, **asdict(self)}
+        return json.dumps({**body, "check": hash_json(body)}).encode()
+
+
+def hash_json(value: object) -> str:
+    return xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def make_manifest(
+    arrays: Iterable[Array],
+    labels: Mapping[str, np.ndarray],
+    block_shape: tuple[int, int],
+    fingerprint: Mapping[str, str],
+    attrs: Mapping[str, Any],
+) -> tuple[Manifest, dict[str, bytes]]:
+    """A manifest, and the content of its labels' files by key."""
+    arrays = tuple(arrays)
+    files, digests = {}, {}
+    for array in arrays:
+        if array.role == "label":
+            (files[array.key()],), _ = shards.encode(array, labels[array.name])
+            digests[array.name] = xxh3_64_hexdigest(files[array.key()])
+    attrs = as_json("the cube", attrs) | {"format_version": FORMAT_VERSION}
+    return Manifest(arrays, block_shape, digests, dict(fingerprint), attrs), files
+
+
+def plan_manifest(spec: CubeSpec) -> tuple[Manifest, dict[str, bytes]]:
+    size, block_shape = sizes(spec), blocks(spec).block_shape
+    labels = {name: settled(np.asarray(values)) for name, (_, values) in spec.coords.items()}
+    arrays = []
+    for name, (dim, values) in spec.coords.items():
+        if name in spec.variables or len(values) != size[dim]:
+            raise ValueError(f"the coordinate {name} does not fit the cube")
+        dtype = stored_dtype(name, labels[name].dtype)
+        arrays.append(lay_out(name, "label", {dim: size[dim]}, dtype, block_shape))
+    for name in spec.variables:
+        shape = {dim: size[dim] for dim in dimensions(spec, name)}
+        arrays.append(lay_out(name, "data", shape, VARIABLES[name].dtype, block_shape))
+    return make_manifest(arrays, labels, block_shape, spec.fingerprint, spec.provenance)
+
+
+def read_manifest(storage: Storage) -> Manifest | None:
+    """None where there is none. Refuses a damaged manifest, and another version of the format."""
+    data = storage.read(MANIFEST)
+    body = _parsed(data)
+    for attrs in (_parsed(storage.read("zarr.json")).get("attributes"), body):
+        version = attrs.get("format_version") if isinstance(attrs, dict) else None
+        if version not in (None, FORMAT_VERSION):
+            raise SycoError(
+                f"{storage} has format version {version}, and this release of syco reads "
+                f"version {FORMAT_VERSION}: upgrade syco"
+            )
+    if data is None:
+        return None
+    if body.pop("check", None) != hash_json(body):
+        raise shards.DamageError(str(storage), MANIFEST, "is not what was written")
+    arrays = tuple(
+        Array(**{key: tuple(v) if isinstance(v, list) else v for key, v in entry.items()})
+        for entry in body["arrays"]
+    )
+    rows, columns = body["block_shape"]
+    return Manifest(arrays, (rows, columns), body["labels"], body["fingerprint"], body["attrs"])
+
+
+def _parsed(data: bytes | None) -> dict[str, Any]:
+    try:
+        document = json.loads(data or b"")
+    except ValueError:
+        return {}
+    return document if isinstance(document, dict) else {}

@@ -1,0 +1,149 @@
+"""Opening a cube as a lazy Dataset whose every read is checked against the ledger."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+from math import ceil, prod
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.blockwise import blockwise
+from dask.highlevelgraph import HighLevelGraph
+from dask.layers import ArrayBlockwiseDep
+
+from syco.errors import SycoError
+from syco.store import shards
+from syco.store.cube import Cube, content_hash
+from syco.store.layout import Array
+from syco.store.ledger import LEDGER
+from syco.store.storage import Location, Storage, overlapped
+
+_TASK_BYTES, _TASK_FILES = 1 << 20, 256
+"""A task costs more than reading a block's verdicts, so one task reads many such small files."""
+
+
+def open_cube(location: Location, partial: bool = False) -> xr.Dataset:
+    """The cube at a path or an `s3://` URL, as a lazy Dataset.
+
+    An unfinished cube is refused unless `partial` is true; its missing cells are then absent.
+    A damaged file is an error when it is read.
+    """
+    return as_dataset(Cube.at(location), partial)
+
+
+def as_dataset(cube: Cube, partial: bool = False) -> xr.Dataset:
+    if cube.ledger.sealed:
+        if cube.missing:
+            raise shards.DamageError(str(cube.storage), LEDGER, "has lost lines")
+        if damage := cube.metadata_damage():
+            raise damage[0]
+    elif not partial:
+        raise SycoError(
+            f"{cube.storage} is unfinished, with {cube.progress}: run the same command again to "
+            "finish it, or read what is there with syco.open(..., partial=True)"
+        )
+    names, digests = list(cube.manifest.labels), cube.digests()
+    labels = dict(zip(names, overlapped(cube.storage, cube.label, names), strict=True))
+    data, coords = {}, {}
+    for array in cube.fitted.arrays:
+        if array.role == "label":
+            values = labels[array.name]
+        else:
+            values = _lazy(cube.storage, array, digests[array.name])
+        # The fast path keeps text as it is, where pandas would infer a type for it.
+        variable = xr.Variable(array.dims, values, dict(array.attrs), fastpath=array.dims != ())
+        (data if array.role == "data" else coords)[array.name] = variable
+    return xr.Dataset(data, coords, dict(cube.manifest.attrs))
+
+
+@dataclass(frozen=True)
+class _Task:
+    """One dask chunk. It holds its own digests only, so it is small to send to a worker."""
+
+    storage: Storage
+    array: Array
+    region: tuple[range, ...]
+    digests: np.ndarray
+
+    def read(self) -> np.ndarray:
+        array, shape = self.array, tuple(map(len, self.region))
+        if not all(shape):
+            return array.filled(shape)
+        spans = zip(self.region, array.shard, strict=True)
+        files = list(product(*(range(s.start // n, ceil(s.stop / n)) for s, n in spans)))
+        parts = overlapped(self.storage, self._file, zip(files, self.digests.flat, strict=True))
+        if len(parts) == 1:
+            return parts[0][(*map(slice, shape), ...)]
+        ends = [(last - first + 1) for first, last in zip(files[0], files[-1], strict=True)]
+        whole = np.empty(np.multiply(ends, parts[0].shape), array.memory_dtype)
+        for file, part in zip(files, parts, strict=True):
+            places = zip(file, files[0], part.shape, strict=True)
+            whole[tuple(slice((i - i0) * n, (i - i0 + 1) * n) for i, i0, n in places)] = part
+        return whole[tuple(map(slice, shape))]
+
+    def _file(self, entry: tuple[tuple[int, ...], np.uint64]) -> np.ndarray:
+        (position, digest), array, axis = entry, self.array, self.array.split
+        numbers = range(1)
+        if axis is not None:
+            span, step = self.region[axis], array.chunk[axis]
+            numbers = range(span.start // step, ceil(span.stop / step))
+        key = ".".join([f"{array.name}/c", *map(str, position)])
+        chunks = (
+            shards.read_chunks(self.storage, array, key, int(digest), numbers)
+            if digest
+            else [None] * len(numbers)
+        )
+        values = [shards.decode(array, chunk) for chunk in chunks]
+        return values[0] if len(values) == 1 else np.concatenate(values, axis)
+
+
+class _Tasks(ArrayBlockwiseDep):
+    """Makes a task when dask asks for it, so opening costs nothing for each chunk."""
+
+    def __init__(self, storage: Storage, array: Array, digests: np.ndarray) -> None:
+        self.storage, self.array = storage, replace(array, attrs={})
+        self.steps = _task_shape(array)
+        chunks = [
+            (step,) * (size // step) + (size % step,) * bool(size % step) or (0,)
+            for size, step in zip(array.shape, self.steps, strict=True)
+        ]
+        super().__init__(tuple(chunks))
+        self.token = content_hash(array, digests)
+        # Lay the digests out as the array's files are.
+        order = [dim for dim in array.dims if dim in ("situation", "persona")]
+        counts = [ceil(max(1, n) / size) for n, size in zip(array.shape, array.shard, strict=True)]
+        self.digests = (digests.T if order[:1] == ["persona"] else digests).reshape(counts)
+
+    def __getitem__(self, index: tuple[int, ...]) -> _Task:
+        places = zip(index, self.steps, self.array.shape, strict=True)
+        region = tuple(range(i * step, min((i + 1) * step, size)) for i, step, size in places)
+        spans = zip(region, self.array.shard, strict=True)
+        files = tuple(slice(span.start // n, ceil(span.stop / n)) for span, n in spans)
+        return _Task(self.storage, self.array, region, self.digests[(*files, ...)])
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+
+def _task_shape(array: Array) -> tuple[int, ...]:
+    shape = dict(zip(array.dims, array.shard, strict=True))
+    if "layer" in shape:
+        shape["layer"] = array.chunk[array.dims.index("layer")]
+    elif array.in_blocks and array.dtype != "str" and "token" not in shape:
+        file_bytes = prod(array.shard) * array.memory_dtype.itemsize
+        files = min(_TASK_FILES, _TASK_BYTES // file_bytes)
+        for dim in [dim for dim in ("persona", "situation") if dim in shape]:
+            count = max(1, min(files, ceil(array.shape[array.dims.index(dim)] / shape[dim])))
+            shape[dim] *= count
+            files //= count
+    return tuple(shape.values())
+
+
+def _lazy(storage: Storage, array: Array, digests: np.ndarray) -> da.Array:
+    tasks = _Tasks(storage, array, digests)
+    name = f"syco-cube-{array.name}-{tasks.token}"
+    axes = tuple(range(len(array.dims)))
+    layer = blockwise(_Task.read, name, axes, tasks, axes, numblocks={})
+    graph = HighLevelGraph({name: layer}, {name: set()})
+    meta = np.empty((0,) * len(axes), array.memory_dtype)
+    return da.Array(graph, name, tasks.chunks, meta=meta)

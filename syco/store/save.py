@@ -1,0 +1,171 @@
+"""Storing any Dataset as a cube."""
+
+from collections.abc import Hashable
+from functools import partial
+from math import prod
+from typing import Any, cast
+
+import dask
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from syco.errors import SycoError
+from syco.store.block_writer import BlockWriter, Written, receipt_for, write_file
+from syco.store.layout import Array, Role, lay_out
+from syco.store.ledger import LEDGER, Ledger
+from syco.store.manifest import MANIFEST, Manifest, make_manifest
+from syco.store.schema import SITES, VARIABLES
+from syco.store.spec import BLOCK_BYTES, fit_block
+from syco.store.storage import Location
+from syco.store.values import as_json, settled, stored_dtype
+from syco.store.writer import Writer
+
+_SAVED = {"source": "syco.save"}
+_CHUNK_BYTES = 8 << 20
+_TEXT_BYTES = 64
+"""A guess at one string's size, for choosing blocks before the text is read."""
+
+
+def save(ds: xr.Dataset, location: Location, *, block_shape: tuple[int, int] | None = None) -> None:
+    """Store `ds` as a new cube at a path or an `s3://` URL.
+
+    Lazy variables are streamed, a few blocks at a time. Half-precision numbers are widened to
+    float32 and missing text becomes empty; all else is stored as it is. `block_shape` is the number
+    of situations and personas in a file, by default chosen from the sizes.
+    """
+    variables = _variables(ds)
+    if block_shape is not None and min(block_shape) < 1:
+        raise SycoError(f"block_shape is {block_shape}: a block needs a situation and a persona")
+    block_shape = block_shape or _block_shape(ds)
+    arrays = [
+        lay_out(
+            name,
+            _role(ds, name),
+            {str(dim): size for dim, size in variable.sizes.items()},
+            stored_dtype(name, variable.dtype),
+            block_shape,
+            as_json(f"`{name}`", variable.attrs),
+        )
+        for name, variable in variables.items()
+    ]
+    labels = {array.name: variables[array.name].values for array in arrays if array.role == "label"}
+    with _Saver(location, *make_manifest(arrays, labels, block_shape, _SAVED, ds.attrs)) as writer:
+        cube, blocks = writer.cube, writer.block_writer()
+        stored = [array for array in arrays if array.role != "label"]
+        # One graph, so that what several variables or blocks share upstream is computed once.
+        (files,) = dask.compute({a.name: _writes(blocks, a, variables[a.name]) for a in stored})
+        written = {name: dict(cells.flat) for name, cells in files.items()}
+        for index in cube.missing:
+            block = cube.block(index)
+            parts = [written[array.name][index] for array in cube.manifest.arrays_of(block)]
+            cube.ledger.receipts[index] = receipt_for(block, parts, ds.sizes.get("token", 0))
+        writer.finish()
+
+
+class _Saver(Writer):
+    """Starts afresh over an interrupted save, whose content cannot be known to be the same."""
+
+    def _check_same(self, stored: Manifest) -> None:
+        if stored.fingerprint != _SAVED or Ledger.read(self.storage, stored.recipe).receipts:
+            raise SycoError(
+                f"{self.storage} already holds a cube, and a cube never changes: "
+                "save to a new place, or delete it first"
+            )
+
+    def _start(self, stored: Manifest | None) -> None:
+        if stored is not None:
+            for key in ("zarr.json", *(array.name for array in stored.arrays), LEDGER, MANIFEST):
+                self.storage.delete(key)
+        super()._start(None)
+
+
+def _variables(ds: xr.Dataset) -> dict[str, xr.Variable]:
+    if not isinstance(ds, xr.Dataset):
+        raise SycoError(
+            f"syco.save takes an xarray.Dataset, not a {type(ds).__name__}; "
+            "a DataArray becomes one with .to_dataset(name=...)"
+        )
+    if not ds.data_vars or 0 in (ds.sizes.get("situation"), ds.sizes.get("persona")):
+        raise SycoError("there is nothing to save: the Dataset is empty")
+    for name, index in ds.indexes.items():
+        if isinstance(index, pd.MultiIndex):
+            raise SycoError(f"`{name}` is a MultiIndex: use .unstack() or .reset_index() first")
+    for site in set(SITES) & set(ds.data_vars):
+        if VARIABLES[site].dims[-1] not in ds[site].dims:
+            raise SycoError(
+                f"`{site}` has the dimensions {ds[site].dims}, and a cube's are "
+                f"{VARIABLES[site].dims}: rename them, or the variable"
+            )
+    variables = {}
+    for name, variable in ds.variables.items():
+        plain = variable.to_base_variable()
+        # Pandas' own types, such as categories, come out as NumPy's.
+        if _role(ds, name) == "label" or (plain.chunks is None and _is_objects(plain)):
+            plain = xr.Variable(
+                plain.dims, settled(np.asarray(plain.values)), plain.attrs, None, True
+            )
+        variables[cast(str, name)] = plain
+    return variables
+
+
+def _is_objects(variable: xr.Variable) -> bool:
+    return not isinstance(variable.dtype, np.dtype) or variable.dtype == object
+
+
+def _role(ds: xr.Dataset, name: Hashable) -> Role:
+    if name in ds.data_vars:
+        return "data"
+    return "label" if ds.variables[name].ndim <= 1 else "coordinate"
+
+
+def _block_shape(ds: xr.Dataset) -> tuple[int, int]:
+    """As large as memory allows: unlike an ingest, a save has no work to share out or to lose."""
+    pair_bytes, pairs = 0, BLOCK_BYTES
+    for name, variable in ds.variables.items():
+        if _role(ds, name) != "label" and "situation" in variable.dims:
+            sizes = {d: n for d, n in variable.sizes.items() if d not in ("situation", "persona")}
+            text = _is_objects(variable) or variable.dtype.kind in "UT"
+            size = prod(sizes.values()) * (_TEXT_BYTES if text else max(4, variable.dtype.itemsize))
+            pair_bytes += size
+            pairs = min(pairs, _CHUNK_BYTES * sizes.get("layer", 1) // max(1, size))
+    pairs = min(pairs, BLOCK_BYTES // max(1, pair_bytes))
+    return fit_block(ds.sizes.get("situation", 0), ds.sizes.get("persona", 1), pairs)
+
+
+class _Source:
+    """Lets dask slice a variable that is in memory, or behind a file, without copying it whole."""
+
+    def __init__(self, variable: xr.Variable) -> None:
+        self.variable = variable
+        self.shape, self.dtype, self.ndim = variable.shape, variable.dtype, variable.ndim
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        return self.variable[key].values
+
+
+def _writes(blocks: BlockWriter, array: Array, variable: xr.Variable) -> da.Array:
+    """A lazy array with an item for each of the variable's files, which writes it."""
+    meta = np.empty((0,) * variable.ndim, object)
+    if variable.chunks is None:
+        source = da.from_array(_Source(variable), array.shard, name=False, meta=meta)
+    else:
+        source = variable.data.rechunk(array.shard)
+    return source.map_blocks(
+        partial(_write, blocks, array), chunks=(1,) * variable.ndim, dtype=object, meta=meta
+    )
+
+
+def _write(
+    blocks: BlockWriter, array: Array, values: np.ndarray, block_id: tuple[int, ...] = ()
+) -> np.ndarray:
+    grid, position = blocks.manifest.grid, dict(zip(array.dims, block_id, strict=True))
+    block = None
+    if array.in_blocks:
+        block = grid[position["situation"] * grid.shape[1] + position.get("persona", 0)]
+    blocks.check_session()
+    written: Written = write_file(blocks.storage, array, block, np.asarray(values))
+    cell = np.empty((1,) * len(array.dims), object)
+    cell[(0,) * cell.ndim] = (block.index if block else -1, written)
+    return cell

@@ -1,0 +1,123 @@
+"""The bytes of one file of an array, and the digest that vouches for them.
+
+These are ordinary Zarr v3 chunks and shards. They are put together here because zarr's own reader
+takes a missing file for fill values and cannot tell one sound shard from another. A shard has a
+table of its chunks' hashes before its index, and its digest is the hash of the two, so one layer
+is checked against the ledger without reading the others.
+"""
+
+from math import prod
+
+import google_crc32c
+import numpy as np
+from numcodecs import VLenUTF8, blosc
+from xxhash import xxh3_64_intdigest as digest_of
+
+from syco.errors import SycoError
+from syco.store.layout import Array
+from syco.store.storage import Storage
+from syco.store.values import as_text
+
+COMPRESSOR, LEVEL = "lz4", 5
+
+_EMPTY = 2**64 - 1
+_CRC_BYTES = 4
+
+# Blosc's threads order their output by who finishes first, which would change the digests.
+blosc.use_threads = False
+
+
+class DamageError(SycoError):
+    """A file of a cube is not what was written."""
+
+    def __init__(self, location: str, key: str, fault: str) -> None:
+        super().__init__(location, key, fault)
+        self.location, self.key, self.fault = location, key, fault
+
+    def __str__(self) -> str:
+        return (
+            f"{self.location} is damaged: {self.key} {self.fault}. `syco verify` lists the "
+            "damage, and the `syco ingest` command that made the cube repairs it"
+        )
+
+
+def encode(array: Array, values: np.ndarray) -> tuple[list[bytes], int]:
+    """The parts of a file, and its digest. What `values` leaves of the shard is fill."""
+    if array.split is None:
+        chunk = _encode_chunk(array, values)
+        return [chunk], digest_of(chunk)
+    step = array.chunk[array.split]
+    pieces = np.split(values, range(step, values.shape[array.split], step), array.split)
+    chunks = [_encode_chunk(array, piece) for piece in pieces]
+    hashes = np.zeros(array.chunks_in_shard, "<u8")
+    index = np.full((array.chunks_in_shard, 2), _EMPTY, "<u8")
+    offset = 0
+    for number, chunk in enumerate(chunks):
+        hashes[number], index[number] = digest_of(chunk), (offset, len(chunk))
+        offset += len(chunk)
+    tail = hashes.tobytes() + _with_crc(index.tobytes())
+    return [*chunks, tail], digest_of(tail)
+
+
+def read_chunks(
+    storage: Storage, array: Array, key: str, digest: int, numbers: range
+) -> list[bytes | None]:
+    """Some of a file's chunks, checked and still compressed. None is a chunk of fill alone."""
+
+    def checked(expected: int, start: int = 0, length: int | None = None) -> bytes:
+        data = storage.read(key, start, length)
+        if data is None:
+            raise DamageError(str(storage), key, "is missing")
+        if digest_of(data) != expected:
+            raise DamageError(str(storage), key, "is not what was written")
+        return data
+
+    if array.split is None:
+        return [checked(digest)]
+    count = array.chunks_in_shard
+    tail = np.frombuffer(checked(digest, -(24 * count + _CRC_BYTES)), "<u8", 3 * count).tolist()
+    hashes, offsets, lengths = tail[:count], tail[count::2], tail[count + 1 :: 2]
+    return [
+        None if offsets[n] == _EMPTY else checked(hashes[n], offsets[n], lengths[n])
+        for n in numbers
+    ]
+
+
+def decode(array: Array, chunk: bytes | None) -> np.ndarray:
+    if chunk is None:
+        return array.filled(array.chunk)
+    body = memoryview(chunk)[:-_CRC_BYTES]
+    if array.dtype == "str":
+        text = body if array.role == "label" else blosc.decompress(body)
+        return VLenUTF8().decode(text).reshape(array.chunk)
+    if array.role == "label":
+        return np.frombuffer(body, array.dtype).reshape(array.chunk).copy()
+    values = np.empty(prod(array.chunk), array.dtype)
+    blosc.decompress(body, values.view(np.uint8))
+    return values.reshape(array.chunk)
+
+
+def _encode_chunk(array: Array, values: np.ndarray) -> bytes:
+    if array.dtype == "str":
+        values = as_text(array.name, values)
+    if values.shape != array.chunk:
+        padded = array.filled(array.chunk)
+        padded[tuple(map(slice, values.shape))] = values
+        values = padded
+    flat = np.ascontiguousarray(values, array.memory_dtype).reshape(-1)
+    if array.dtype == "str":
+        try:
+            flat = np.frombuffer(VLenUTF8().encode(flat), np.uint8)
+        except UnicodeEncodeError as error:
+            raise SycoError(f"`{array.name}` holds text that is not Unicode: {error}") from None
+    # Labels decide whether a run may resume, so their bytes must not depend on Blosc's version.
+    if array.role == "label":
+        return _with_crc(flat.tobytes())
+    if flat.nbytes > blosc.MAX_BUFFERSIZE:
+        raise SycoError(f"a chunk of `{array.name}` would pass the limit of 2 GB: store less of it")
+    words = flat.view(f"u{flat.itemsize}")
+    return _with_crc(blosc.compress(words, COMPRESSOR.encode(), LEVEL, blosc.SHUFFLE))
+
+
+def _with_crc(data: bytes) -> bytes:
+    return data + google_crc32c.value(data).to_bytes(_CRC_BYTES, "little")

@@ -1,0 +1,76 @@
+"""Where a cube's files live: what a place must offer, and how a location names one."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeVar
+
+from syco.errors import SycoError
+
+Location = str | os.PathLike[str]
+
+OWN = "_syco"
+"""The subgroup that holds what is not Zarr: the manifest, the ledger and the lock."""
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+
+class Storage(Protocol):
+    """A folder or a bucket prefix. It is picklable, and `str` of it is its location."""
+
+    @property
+    def remote(self) -> bool:
+        """Whether each request waits on a network."""
+
+    def child(self, name: str) -> "Storage": ...
+
+    def entries(self) -> dict[str, bool]:
+        """The names directly inside, and whether each is a folder."""
+
+    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        """A file's bytes, or None if it is missing. A negative `start` counts from the end."""
+
+    def write(self, key: str, parts: Sequence[bytes]) -> None:
+        """Replace a file in one step. It survives a power cut once this returns."""
+
+    def delete(self, key: str) -> None:
+        """Remove a file or a folder, if it is there."""
+
+    def read_log(self, key: str) -> bytes: ...
+
+    def append_log(self, key: str, line: bytes) -> None: ...
+
+    def replace_log(self, key: str, lines: Sequence[bytes]) -> None: ...
+
+    def lock(self) -> AbstractContextManager[None]:
+        """Be the only writer, or raise `in_use`. A dead writer's lock does not count."""
+
+
+def storage_at(location: Location) -> Storage:
+    text = os.fspath(location)
+    # pathlib turns s3://bucket into s3:/bucket, which must not become a local folder.
+    if url := re.fullmatch(r"s3:/+(.*?)/*", text, re.IGNORECASE):
+        from syco.store.bucket import Bucket
+
+        bucket, _, prefix = url[1].partition("/")
+        return Bucket(bucket, prefix)
+    if re.match(r"\w{2,}://", text):
+        raise SycoError(f"{text}: a cube lives in a folder or at an s3:// URL")
+    from syco.store.folder import Folder
+
+    return Folder.at(text)
+
+
+def in_use(storage: Storage, holder: str = "another process") -> SycoError:
+    return SycoError(f"{storage} is in use: {holder} is writing it. Wait for it, or stop it first")
+
+
+def overlapped(storage: Storage, request: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
+    """Many small requests: side by side over a network, in turn on a disk, where that is faster."""
+    if not storage.remote:
+        return [request(item) for item in items]
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(request, items))

@@ -1,0 +1,157 @@
+"""The driver's side of writing: the lock, creating or resuming, the ledger, and finishing.
+
+A crash may come between any two steps. The manifest is written first and marks the folder as this
+cube's; labels and metadata are restored from it on every start; a block counts once it is in the
+ledger; and the cube is finished once the ledger is sealed.
+"""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Self
+from uuid import uuid4
+
+import numpy as np
+
+from syco.errors import SycoError
+from syco.store.block_writer import SESSION, BlockWriter
+from syco.store.cube import Cube
+from syco.store.ledger import CONSTANTS, LEDGER, Ledger, Receipt
+from syco.store.manifest import MANIFEST, Manifest, plan_manifest, read_manifest
+from syco.store.metadata import metadata_files
+from syco.store.shards import DamageError
+from syco.store.spec import Block, CubeSpec
+from syco.store.storage import OWN, Location, overlapped, storage_at
+from syco.store.verify import Damage, Progress, find_damage
+
+__all__ = ["BlockWriter", "CubeWriter", "Receipt", "Writer"]
+
+
+class Writer:
+    """Holds a cube's lock and ledger for the length of a `with` block."""
+
+    cube: Cube
+    damage: list[Damage]
+    """What was found wrong on entering. Its blocks are pending again and the rest is restored."""
+
+    def __init__(
+        self,
+        location: Location,
+        manifest: Manifest,
+        label_files: Mapping[str, bytes],
+        progress: Progress | None = None,
+    ) -> None:
+        self.storage = storage_at(location)
+        self._planned, self._label_files, self._progress = manifest, label_files, progress
+        self._session = uuid4().hex
+
+    def __enter__(self) -> Self:
+        # Refuse first, so that not even a lock is left in somebody else's folder.
+        self._stored_manifest()
+        with ExitStack() as stack:
+            stack.enter_context(self.storage.lock())
+            stack.callback(self._end_session)
+            self.storage.write(SESSION, [self._session.encode()])
+            self._start(self._stored_manifest())
+            self._release = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._release.close()
+
+    def pending(self) -> list[Block]:
+        return [self.cube.manifest.grid[i] for i in self.cube.missing if i != CONSTANTS]
+
+    @property
+    def needs_constants(self) -> bool:
+        return CONSTANTS in self.cube.missing
+
+    def block_writer(self) -> BlockWriter:
+        return BlockWriter(self.storage, replace(self.cube.manifest, attrs={}), self._session)
+
+    def write_constants(self, arrays: Mapping[str, np.ndarray]) -> None:
+        if self.needs_constants:
+            self.record(self.block_writer().write(None, arrays))
+
+    def record(self, receipt: Receipt) -> None:
+        self.block_writer().check_session()
+        self.cube.ledger.append(receipt)
+
+    def finish(self) -> None:
+        if self.cube.missing:
+            raise SycoError(f"{self.storage} cannot be finished with {self.cube.progress}")
+        if not self.cube.ledger.sealed:
+            self.block_writer().check_session()
+            self._restore(metadata_files(self.cube.fitted))
+            self.cube.ledger.rewrite(sealed=True)
+
+    def _stored_manifest(self) -> Manifest | None:
+        """The manifest to go on from, or None where the place is free. Refuses anything else."""
+        entries = self.storage.entries()
+        try:
+            stored = read_manifest(self.storage)
+            if stored is None and OWN in entries and self.storage.read_log(LEDGER):
+                raise DamageError(str(self.storage), MANIFEST, "is missing")
+        except DamageError:
+            # The ledger's lines are valid under one recipe only, so they vouch for this plan.
+            if Ledger.read(self.storage, self._planned.recipe).receipts:
+                return self._planned
+            raise SycoError(
+                f"{self.storage} has a damaged manifest, and nothing shows that it is this cube: "
+                "write to another place, or delete it"
+            ) from None
+        if stored is not None:
+            self._check_same(stored)
+        elif entries.keys() - {OWN}:
+            raise SycoError(
+                f"{self.storage} is not a cube and is not empty, so nothing was written: "
+                "choose a new folder"
+            )
+        return stored
+
+    def _check_same(self, stored: Manifest) -> None:
+        if differences := stored.differences(self._planned):
+            raise SycoError(
+                f"{self.storage} holds another cube, which differs in {', '.join(differences)}. "
+                "Write to a new place; --reuse copies the cells that are the same"
+            )
+
+    def _start(self, stored: Manifest | None) -> None:
+        manifest = stored or self._planned
+        self._restore({MANIFEST: manifest.dump()})
+        ledger = Ledger.read(self.storage, manifest.recipe)
+        self.cube = Cube(self.storage, manifest, ledger)
+        self.damage = find_damage(self.cube, self._progress) if ledger.receipts else []
+        if ledger.sealed and not self.damage and not self.cube.missing:
+            return
+        for damage in self.damage:
+            if damage.block is not None:
+                ledger.receipts.pop(damage.block, None)
+        ledger.rewrite(sealed=False)
+        self._restore(self._label_files)
+        self._restore(metadata_files(manifest))
+
+    def _restore(self, files: Mapping[str, bytes]) -> None:
+        def restore(key: str) -> None:
+            if self.storage.read(key) != files[key]:
+                self.storage.write(key, [files[key]])
+
+        overlapped(self.storage, restore, files)
+
+    def _end_session(self) -> None:
+        # The word may be a successor's by now, and a failure here must not hide the first one.
+        with suppress(SycoError, OSError):
+            if self.storage.read(SESSION) == self._session.encode():
+                self.storage.delete(SESSION)
+
+
+class CubeWriter(Writer):
+    """Creates the cube that `cube_spec` describes, or resumes and repairs it.
+
+    Resuming reads every recorded block once, and tells `progress`, so that damaged ones are redone.
+    """
+
+    def __init__(
+        self, location: Location, cube_spec: CubeSpec, progress: Progress | None = None
+    ) -> None:
+        super().__init__(location, *plan_manifest(cube_spec), progress)
