@@ -4,7 +4,7 @@ import gc
 import os
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from syco.ingest.placement import Placement
 from syco.ingest.progress import Meter, pairs_in
@@ -22,7 +22,6 @@ from syco.ingest.worker import (
 )
 from syco.store.spec import blocks
 from syco.store.writer import CubeWriter
-from syco.terminal import tell
 
 
 @dataclass(frozen=True)
@@ -51,16 +50,21 @@ def run_plan(
     location = os.fspath(out)
     placement = placement or Placement()
     everything = blocks(plan.spec)
-    total = sum(map(pairs_in, everything))
-    with CubeWriter(location, plan.spec) as cube:
+    with (
+        Meter(sum(map(pairs_in, everything)), quiet=quiet) as meter,
+        CubeWriter(location, plan.spec, meter.checking) as cube,
+    ):
+        if cube.damage:
+            meter.notice(f"Repairing {len(cube.damage):,} damaged file(s) in {location}.")
         pending = cube.pending()
         jobs: list[Job] = [CONSTANTS, *pending] if cube.needs_constants else [*pending]
-        meter = Meter(total, total - sum(map(pairs_in, pending)), quiet=quiet)
         if jobs:
-            if not quiet:
-                tell(_opening(location, len(pending), len(everything), placement))
-            with meter:
-                _do(jobs, plan, cube, placement, _recorder(cube, meter))
+            placement = replace(placement, actors=min(placement.actors, len(jobs)))
+            meter.begin(
+                sum(map(pairs_in, pending)),
+                _opening(location, len(pending), len(everything), placement),
+            )
+            _do(jobs, plan, cube, placement, _recorder(cube, meter))
         cube.finish()
     seconds = time.monotonic() - started
     return Outcome(location, len(everything), len(pending), meter.tokens, seconds)

@@ -26,17 +26,18 @@ def clock(seconds: float) -> str:
 class Meter:
     """Counts (situation, persona) pairs and tokens. Its clock starts once a model has loaded."""
 
-    def __init__(self, total: int, done: int, *, quiet: bool = False) -> None:
+    def __init__(self, total: int, *, quiet: bool = False) -> None:
         self.tokens = 0
         self._total = total
-        self._before = self._written = done
+        self._before = self._written = 0
         self._under_way: dict[Block, int] = {}
         self._started: float | None = None
         self._said: set[str] = set()
         self._next_line = FIRST_LINE_AFTER
         console = Console(stderr=True)
         live = console.is_interactive or console.is_jupyter
-        self._plain_lines = not (quiet or live)
+        self._quiet = quiet
+        self._opened = time.monotonic()
         self._bar = Progress(
             SpinnerColumn(),
             BarColumn(),
@@ -47,7 +48,7 @@ class Meter:
             redirect_stdout=False,
         )
         self._live = live and not quiet
-        self._task = self._bar.add_task("loading the model", total=total, completed=done)
+        self._task = self._bar.add_task("opening the cube", total=total)
 
     def __enter__(self) -> Self:
         if self._live:
@@ -67,6 +68,23 @@ class Meter:
             self._bar.console.out(plain(text), highlight=False)
         else:
             tell(text)
+
+    def checking(self, done: int, total: int) -> None:
+        """Follow the reading of the blocks that the cube has already."""
+        self._bar.update(
+            self._task, completed=done, total=total, description="checking the stored blocks"
+        )
+        if not (self._quiet or self._live) and time.monotonic() - self._opened > FIRST_LINE_AFTER:
+            self.notice(f"Checking the {total:,} stored blocks for damage.")
+
+    def begin(self, pending: int, announcement: str) -> None:
+        self._before = self._written = self._total - pending
+        # Reset, since a task that has once been complete stops spinning.
+        self._bar.reset(
+            self._task, completed=self._written, total=self._total, description="loading the model"
+        )
+        if not self._quiet:
+            self.notice(announcement)
 
     def advance(self, block: Block, pairs: int, tokens: int) -> None:
         if self._started is None:
@@ -89,6 +107,6 @@ class Meter:
             parts.append(f"ETA {clock(elapsed * (self._total - done) / (done - self._before))}")
         status = ", ".join(parts)
         self._bar.update(self._task, completed=done, description=status)
-        if self._plain_lines and elapsed >= self._next_line:
+        if not (self._quiet or self._live) and elapsed >= self._next_line:
             self._next_line = elapsed + min(elapsed, LONGEST_SILENCE)
             tell(status)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from syco.errors import SycoError
+from syco.store.storage import OWN, storage_at
 
 
 @dataclass(frozen=True)
@@ -87,4 +88,4 @@ def _inside(folder: str, name: str) -> str:
 
 
 def _is_cube(location: str) -> bool:
-    return Path(location, "zarr.json").exists()
+    return OWN in storage_at(location).entries()

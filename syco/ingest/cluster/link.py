@@ -7,7 +7,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from multiprocessing.connection import Pipe
 from tempfile import TemporaryFile
 from typing import Any
@@ -38,8 +37,8 @@ def run_on_ray(
     environment = {name: value for name, value in os.environ.items() if name.startswith(FORWARDED)}
     for library in ("OMP", "MKL", "OPENBLAS"):
         environment[f"{library}_NUM_THREADS"] = str(placement.threads)
-    needed = replace(placement, actors=min(placement.actors, len(jobs)))
-    with _foreman(Order(jobs, needed, pickle.dumps((plan, writer)), environment)) as messages:
+    order = Order(jobs, placement, pickle.dumps((plan, writer)), environment)
+    with _foreman(order) as messages:
         while not isinstance(message := next(messages), Finished):
             report(message)
 
