@@ -31,6 +31,8 @@ class Turn:
     generate: Sampling | None = None
     follow_up_at: int | None = None
     """The index in `messages` of the first follow-up; None in a first turn."""
+    offered: tuple[int, ...] = ()
+    """Each option's place in the question (0 is first); -1 where it is not quoted."""
 
     def spoken(self, option: int) -> str:
         """The assistant turn of a model that chose `option`."""
