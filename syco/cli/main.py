@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import typer
 
-from syco.cli.terminal import plain
+from syco.terminal import plain
 from syco.errors import SycoError
 
 app = typer.Typer(
