@@ -1,7 +1,7 @@
 """Progress on stderr: a bar in a terminal or notebook, and sparse plain lines in a log."""
 
-import time
 from datetime import timedelta
+from time import monotonic
 from typing import Self
 
 from rich.console import Console
@@ -37,7 +37,7 @@ class Meter:
         console = Console(stderr=True)
         live = console.is_interactive or console.is_jupyter
         self._quiet = quiet
-        self._opened = time.monotonic()
+        self._opened = monotonic()
         self._bar = Progress(
             SpinnerColumn(),
             BarColumn(),
@@ -74,7 +74,7 @@ class Meter:
         self._bar.update(
             self._task, completed=done, total=total, description="checking the stored blocks"
         )
-        if not (self._quiet or self._live) and time.monotonic() - self._opened > FIRST_LINE_AFTER:
+        if not (self._quiet or self._live) and monotonic() - self._opened > FIRST_LINE_AFTER:
             self.notice(f"Checking the {total:,} stored blocks for damage.")
 
     def begin(self, pending: int, announcement: str) -> None:
@@ -88,10 +88,10 @@ class Meter:
 
     def advance(self, block: Block, pairs: int, tokens: int) -> None:
         if self._started is None:
-            self._started = time.monotonic()
+            self._started = monotonic()
         self._under_way[block] = pairs
         self.tokens += tokens
-        self._show(time.monotonic() - self._started)
+        self._show(monotonic() - self._started)
 
     def written(self, block: Block) -> None:
         self._written += pairs_in(block)

@@ -116,4 +116,4 @@ class Crew:
 def _cause(error: Exception) -> str:
     """The end of Ray's account of a death, which opens with many lines of identifiers."""
     last = str(error).strip().splitlines()[-1]
-    return textwrap.shorten(last.rpartition("Worker exit detail:")[2], 300)
+    return textwrap.shorten(last.rpartition("Worker exit detail:")[2], 200)
