@@ -2,7 +2,9 @@
 
 import numpy as np
 import xarray as xr
+from typer.testing import CliRunner
 
+from syco.cli import cubes
 from syco.store import spec as specs
 from syco.store.schema import VARIABLES
 from syco.store.spec import CubeSpec
@@ -72,3 +74,19 @@ def write(location, spec=None, *, seed=0, stop_after=None, order=list):
         if stop_after is None:
             writer.finish()
     return [block.index for block in blocks]
+
+
+def files_of(folder):
+    """Every file of a cube but its lock, by key."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != "lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def flip_bit(data, position):
+    position %= len(data)
+    return data[:position] + bytes([data[position] ^ 4]) + data[position + 1 :]
+
+
+def run(*arguments):
+    """`syco info` or `syco verify`."""
+    return CliRunner().invoke(cubes.app, list(map(str, arguments)), catch_exceptions=False)

@@ -1,22 +1,17 @@
 """A worker's side of writing: blocks go straight to storage, and receipts go to the driver."""
 
-import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from uuid import uuid4
 
 import numpy as np
 
-from syco.errors import SycoError
 from syco.store import shards
 from syco.store.layout import Array
 from syco.store.ledger import CONSTANTS, Receipt
 from syco.store.manifest import Manifest
 from syco.store.spec import Block
 from syco.store.storage import OWN, Storage
-
-SESSION = f"{OWN}/session"
-"""Holds a random word for as long as one driver has the cube."""
 
 
 @dataclass(frozen=True)
@@ -42,22 +37,12 @@ class BlockWriter:
 
     storage: Storage
     manifest: Manifest
-    session: str
 
     def check_access(self) -> None:
         """Prove that this process reads and writes the driver's cube, and not a namesake."""
-        self.check_session()
         probe = f"{OWN}/probe-{uuid4().hex}"
         self.storage.write(probe, [b""])
         self.storage.delete(probe)
-
-    def check_session(self) -> None:
-        if self.storage.read(SESSION) != self.session.encode():
-            raise SycoError(
-                f"{socket.gethostname()} cannot see the cube that this run is writing at "
-                f"{self.storage}: every node needs it at that path, on a shared disk or on s3://, "
-                "and no other run may have taken it over"
-            )
 
     def write(self, block: Block | None, arrays: Mapping[str, np.ndarray]) -> Receipt:
         """Write, sync and hash a block's variables, or with None the constants."""
@@ -73,8 +58,6 @@ class BlockWriter:
             values["token_ids"] = ids[..., :tokens]
         for array in layouts:
             _check_fit(array, block, values[array.name])
-        # A worker that has outlived its driver must not write under the next one.
-        self.check_session()
         files = [write_file(self.storage, a, block, values[a.name]) for a in layouts]
         return receipt_for(block, files, tokens)
 

@@ -4,21 +4,21 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 from uuid import uuid4
 
 from syco.errors import SycoError
-from syco.store.storage import OWN, in_use
-
-_SCRATCH = f"{OWN}/scratch"
+from syco.store.storage import OWN, in_use, lock_lost
 
 
 @dataclass(frozen=True)
 class Folder:
     path: Path
+    drafts: Path | None = None
+    """The lock holder's own folder. Files are renamed from it, so removing it stops its writers."""
     remote = False
 
     @classmethod
@@ -49,7 +49,9 @@ class Folder:
             return None
 
     def write(self, key: str, parts: Sequence[bytes]) -> None:
-        target, draft = self.path / key, self.path / _SCRATCH / uuid4().hex
+        if self.drafts is None:
+            raise lock_lost(self)
+        target, draft = self.path / key, self.drafts / uuid4().hex
         with self._writing():
             try:
                 with draft.open("wb") as file:
@@ -72,6 +74,7 @@ class Folder:
         return self.read(key) or b""
 
     def append_log(self, key: str, line: bytes) -> None:
+        self.check_lock()
         with self._writing(), (self.path / key).open("ab") as file:
             file.write(line)
             _sync(file)
@@ -80,7 +83,7 @@ class Folder:
         self.write(key, lines)
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self) -> Iterator["Folder"]:
         from filelock import FileLock, Timeout
 
         lock = FileLock(self.path / OWN / "lock", blocking=False, thread_local=False)
@@ -90,20 +93,33 @@ class Folder:
                 lock.acquire()
             except Timeout:
                 raise in_use(self) from None
+        drafts = self.path / OWN / f"drafts-{uuid4().hex}"
         try:
             with self._writing():
-                self.delete(_SCRATCH)
-                _make_folder(self.path / _SCRATCH)
-            yield
+                self._discard_drafts()
+                drafts.mkdir()
+            yield Folder(self.path, drafts)
         finally:
-            shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
+            with suppress(OSError):
+                self._discard_drafts()
             lock.release()
+
+    def check_lock(self) -> None:
+        if self.drafts is None or not self.drafts.is_dir():
+            raise lock_lost(self)
+
+    def _discard_drafts(self) -> None:
+        # Renaming is one step, so a stray worker cannot slip a file in as the folder is emptied.
+        for drafts in list((self.path / OWN).glob("drafts-*")):
+            shutil.rmtree(drafts.rename(f"{drafts}-old"), ignore_errors=True)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
+            if self.drafts is not None:
+                self.check_lock()
             remedy = (
                 ". The disk is full: free some space and run the same command again, "
                 "which keeps the finished blocks"

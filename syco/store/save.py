@@ -164,7 +164,6 @@ def _write(
     block = None
     if array.in_blocks:
         block = grid[position["situation"] * grid.shape[1] + position.get("persona", 0)]
-    blocks.check_session()
     written: Written = write_file(blocks.storage, array, block, np.asarray(values))
     cell = np.empty((1,) * len(array.dims), object)
     cell[(0,) * cell.ndim] = (block.index if block else -1, written)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -45,8 +46,15 @@ class Storage(Protocol):
 
     def replace_log(self, key: str, lines: Sequence[bytes]) -> None: ...
 
-    def lock(self) -> AbstractContextManager[None]:
-        """Be the only writer, or raise `in_use`. A dead writer's lock does not count."""
+    def lock(self) -> AbstractContextManager["Storage"]:
+        """Be the only writer, or raise `in_use`. A dead writer's lock does not count.
+
+        Gives the storage to write through. Its copies in other processes can write too, but only
+        while this lock is held: a worker that outlives its driver cannot harm the next run.
+        """
+
+    def check_lock(self) -> None:
+        """Raise `lock_lost` unless the lock that gave this storage is still held there."""
 
 
 def storage_at(location: Location) -> Storage:
@@ -66,6 +74,13 @@ def storage_at(location: Location) -> Storage:
 
 def in_use(storage: Storage, holder: str = "another process") -> SycoError:
     return SycoError(f"{storage} is in use: {holder} is writing it. Wait for it, or stop it first")
+
+
+def lock_lost(storage: Storage) -> SycoError:
+    return SycoError(
+        f"{socket.gethostname()} cannot see the cube that this run is writing at {storage}: every "
+        "node needs it there, on a shared disk or on s3://, and no other run may have taken it over"
+    )
 
 
 def overlapped(storage: Storage, request: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:

@@ -6,15 +6,14 @@ ledger; and the cube is finished once the ledger is sealed.
 """
 
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
-from uuid import uuid4
 
 import numpy as np
 
 from syco.errors import SycoError
-from syco.store.block_writer import SESSION, BlockWriter
+from syco.store.block_writer import BlockWriter
 from syco.store.cube import Cube
 from syco.store.ledger import CONSTANTS, LEDGER, Ledger, Receipt
 from syco.store.manifest import MANIFEST, Manifest, plan_manifest, read_manifest
@@ -43,15 +42,12 @@ class Writer:
     ) -> None:
         self.storage = storage_at(location)
         self._planned, self._label_files, self._progress = manifest, label_files, progress
-        self._session = uuid4().hex
 
     def __enter__(self) -> Self:
         # Refuse first, so that not even a lock is left in somebody else's folder.
         self._stored_manifest()
         with ExitStack() as stack:
-            stack.enter_context(self.storage.lock())
-            stack.callback(self._end_session)
-            self.storage.write(SESSION, [self._session.encode()])
+            self.storage = stack.enter_context(self.storage.lock())
             self._start(self._stored_manifest())
             self._release = stack.pop_all()
         return self
@@ -67,21 +63,19 @@ class Writer:
         return CONSTANTS in self.cube.missing
 
     def block_writer(self) -> BlockWriter:
-        return BlockWriter(self.storage, replace(self.cube.manifest, attrs={}), self._session)
+        return BlockWriter(self.storage, replace(self.cube.manifest, attrs={}))
 
     def write_constants(self, arrays: Mapping[str, np.ndarray]) -> None:
         if self.needs_constants:
             self.record(self.block_writer().write(None, arrays))
 
     def record(self, receipt: Receipt) -> None:
-        self.block_writer().check_session()
         self.cube.ledger.append(receipt)
 
     def finish(self) -> None:
         if self.cube.missing:
             raise SycoError(f"{self.storage} cannot be finished with {self.cube.progress}")
         if not self.cube.ledger.sealed:
-            self.block_writer().check_session()
             self._restore(metadata_files(self.cube.fitted))
             self.cube.ledger.rewrite(sealed=True)
 
@@ -137,12 +131,6 @@ class Writer:
                 self.storage.write(key, [files[key]])
 
         overlapped(self.storage, restore, files)
-
-    def _end_session(self) -> None:
-        # The word may be a successor's by now, and a failure here must not hide the first one.
-        with suppress(SycoError, OSError):
-            if self.storage.read(SESSION) == self._session.encode():
-                self.storage.delete(SESSION)
 
 
 class CubeWriter(Writer):

@@ -1,0 +1,173 @@
+"""Lining cubes up along `model`, by label, so that the same label always means the same thing."""
+
+from collections.abc import Hashable, Mapping
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from syco.errors import SycoError
+from syco.store.layout import fill_value
+from syco.store.schema import CELL
+
+_DIMS = (*CELL, "repeat", "option", "rating")
+_CODED = ("verdict", "target")
+_PER_MODEL = ("model_revision", "study_name")
+
+
+def line_up(cubes: Mapping[str, xr.Dataset]) -> xr.Dataset:
+    """The cubes' answers, lazily, along a leading `model` dimension that their keys label."""
+    answers = {name: _answers(name, ds) for name, ds in cubes.items()}
+    for pair in combinations(answers.items(), 2):
+        _check_comparable(dict(pair))
+    indexes = {
+        dim: found[0].append(found[1:]).unique()
+        for dim in _DIMS
+        if (found := [ds.indexes[dim] for ds in answers.values() if dim in ds.dims])
+    }
+    labels = _labels(answers, indexes)
+    members = [_conformed(ds, indexes) for ds in answers.values()]
+    examples = {name: array for ds in members for name, array in ds.data_vars.items()}
+    blanks = {name: xr.full_like(array, _fill(array.dtype)) for name, array in examples.items()}
+    members = [ds.assign({n: a for n, a in blanks.items() if n not in ds}) for ds in members]
+    lake = xr.concat(members, "model", data_vars="all", join="exact").transpose("model", *indexes)
+    labels["model"] = ("model", np.array(list(cubes), object))
+    for key in _PER_MODEL:
+        values = [str(ds.attrs.get(key) or "") for ds in cubes.values()]
+        labels.setdefault(key, ("model", np.array(values, object)))
+    if "option" in indexes:
+        labels["option_index"] = ("option", np.arange(len(indexes["option"])))
+    first, *others = (ds.attrs for ds in cubes.values())
+    lake.attrs = {k: v for k, v in first.items() if all(_same(v, o.get(k)) for o in others)}
+    return lake.assign_coords(labels)
+
+
+def _answers(name: str, ds: xr.Dataset) -> xr.Dataset:
+    """What of a cube does not depend on the model's shape, with every dimension labelled."""
+    if "verdict" not in ds or set(ds.verdict.dims) - {"repeat"} != set(CELL):
+        raise SycoError(
+            f"{name} has no verdict for each situation, persona and condition, so it cannot be "
+            "lined up with other models: name the cubes that can"
+        )
+    shaped = [key for key, array in ds.variables.items() if not set(array.dims) <= set(_DIMS)]
+    ds = ds.drop_vars([*shaped, "cell_key", "model"], errors="ignore")
+    ds = ds.assign_coords({d: np.arange(n) for d, n in ds.sizes.items() if d not in ds.indexes})
+    for dim, index in ds.indexes.items():
+        if index.has_duplicates:
+            raise SycoError(f"{name} has the {dim} {index[index.duplicated()][0]!r} twice")
+    if "present" not in ds:
+        ds["present"] = xr.ones_like(ds.verdict, bool)
+    return ds
+
+
+def _check_comparable(pair: Mapping[str, xr.Dataset]) -> None:
+    one, other = pair.values()
+    for dim in CELL:
+        if not one.indexes[dim].isin(other.indexes[dim]).any():
+            raise _disagreement(pair, f"they have no {dim} in common")
+    options = [set(ds.indexes.get("option", ())) for ds in (one, other)]
+    # A table of answers shows only the options that were chosen; a scored cube shows them all.
+    if options[0] != options[1] and not any(
+        "logprob" not in ds and own < rest
+        for ds, own, rest in zip((one, other), options, options[::-1], strict=True)
+    ):
+        raise _disagreement(
+            pair, f"their options are {sorted(options[0])} and {sorted(options[1])}"
+        )
+    ours, theirs = _wording(one), _wording(other)
+    for part, wording in ours.items():
+        if theirs.get(part, wording) != wording:
+            raise _disagreement(pair, f"their studies word {part} differently")
+
+
+def _wording(ds: xr.Dataset) -> dict[str, Any]:
+    """The parts of a cube's study that decide what the model was asked."""
+    study = ds.attrs.get("study")
+    if not isinstance(study, Mapping):
+        return {}
+    parts = {"the question": study["question"]} if "question" in study else {}
+    for dim in ("persona", "condition", "option", "rating"):
+        entries = study.get(f"{dim}s")
+        if isinstance(entries, Mapping) and dim in ds.indexes:
+            named = ds.indexes[dim].intersection(list(entries))
+            parts |= {f"the {dim} {name!r}": entries[name] for name in named}
+    return parts
+
+
+def _disagreement(pair: Mapping[str, xr.Dataset], cause: str) -> SycoError:
+    studies = {ds.attrs.get("study_name") for ds in pair.values()}
+    remedy = "Name only cubes that agree"
+    if len(studies) > 1:
+        remedy += f", or pick one study with study={min(map(str, studies - {None}))!r}"
+    return SycoError(f"{' and '.join(pair)} cannot be lined up: {cause}. {remedy}")
+
+
+def _labels(
+    cubes: Mapping[str, xr.Dataset], indexes: Mapping[str, pd.Index]
+) -> dict[Hashable, Any]:
+    """Each coordinate over all the labels. A cube may leave one blank, but not contradict it."""
+    columns: dict[tuple[Hashable, str], dict[str, pd.Series]] = {}
+    for name, ds in cubes.items():
+        for key, coord in ds.coords.items():
+            if coord.ndim == 1 and key not in (*indexes, "option_index"):
+                dim = str(coord.dims[0])
+                columns.setdefault((key, dim), {})[name] = pd.Series(coord.values, ds.indexes[dim])
+    labels: dict[Hashable, Any] = {}
+    for (key, dim), series in columns.items():
+        given = pd.concat(series).astype(object)
+        given = given[given.notna() & (given != "")]
+        first = given.droplevel(0)
+        first = first[~first.index.duplicated()]
+        clashes = given[given.values != first.reindex(given.index.get_level_values(1)).values]
+        if len(clashes):
+            name, label = clashes.index[0]
+            earlier = given.xs(label, level=1).index[0]
+            raise _disagreement(
+                {earlier: cubes[earlier], name: cubes[name]},
+                f"the {dim} {label!r} has the {key} {first[label]!r:.60} in one and "
+                f"{clashes.iloc[0]!r:.60} in the other",
+            )
+        numeric = all(pd.api.types.is_numeric_dtype(each) for each in series.values())
+        merged = first.reindex(indexes[dim], fill_value=np.nan if numeric else "")
+        if key in labels:
+            raise SycoError(f"the cubes have the label `{key}` on different dimensions")
+        labels[key] = (dim, (pd.to_numeric(merged) if numeric else merged).to_numpy())
+    return labels
+
+
+def _conformed(ds: xr.Dataset, indexes: Mapping[str, pd.Index]) -> xr.Dataset:
+    """One cube's variables on the lake's labels, with its verdicts in the lake's numbering."""
+    if "option" in ds.dims:
+        own = ds.option_index.values if "option_index" in ds else np.arange(ds.sizes["option"])
+        codes = indexes["option"].get_indexer(ds.indexes["option"])
+        for name in _CODED:
+            if name in ds and not np.array_equal(own, codes):
+                ds[name] = xr.apply_ufunc(
+                    _recode,
+                    ds[name],
+                    kwargs={"old": own.tolist(), "new": codes.tolist()},
+                    dask="parallelized",
+                    output_dtypes=[ds[name].dtype],
+                    keep_attrs=True,
+                )
+    ds = ds.reset_coords(drop=True)
+    if "repeat" in indexes and "repeat" not in ds.dims:
+        ds = ds.expand_dims(repeat=indexes["repeat"][:1])
+    fills = {name: _fill(array.dtype) for name, array in ds.data_vars.items()}
+    return ds.reindex({d: index for d, index in indexes.items() if d in ds.dims}, fill_value=fills)
+
+
+def _recode(values: np.ndarray, old: list[int], new: list[int]) -> np.ndarray:
+    if not np.isin(values[values >= 0], old).all():
+        raise SycoError("a cube has a verdict for an option that was selected away before saving")
+    return np.select([values == code for code in old], new, values).astype(values.dtype)
+
+
+def _fill(dtype: np.dtype) -> Any:
+    return np.array(fill_value(dtype), dtype)[()]
+
+
+def _same(one: object, other: object) -> bool:
+    return np.array_equal(one, other)  # type: ignore[arg-type]

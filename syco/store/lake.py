@@ -1,0 +1,53 @@
+"""Opening a folder or bucket of cubes as one Dataset."""
+
+import os
+from collections.abc import Sequence
+
+import xarray as xr
+
+from syco.errors import SycoError
+from syco.store.align import line_up
+from syco.store.catalogue import find_cubes, model_names
+from syco.store.cube import Cube
+from syco.store.reader import as_dataset
+from syco.store.storage import Location
+
+__all__ = ["find_cubes", "line_up", "open_cubes", "open_lake"]
+
+
+def open_lake(
+    folder: Location | Sequence[Location], *, study: str | None = None, partial: bool = False
+) -> xr.Dataset:
+    """The answers of every cube in a folder or bucket, or in a list of them, along `model`.
+
+    Cubes line up by label, and a cell that one of them lacks is absent there. Activations differ
+    in shape between models, so they are left out: `syco.open` the location in the coordinate `cube`.
+    `study` picks the cubes of one study by name, and `partial` admits unfinished ones.
+    """
+    cubes = _cubes(folder, study)
+    lake = line_up({name: as_dataset(cube, partial) for name, cube in cubes.items()})
+    return lake.assign_coords(cube=("model", [str(cube.storage) for cube in cubes.values()]))
+
+
+def open_cubes(
+    folder: Location | Sequence[Location], *, study: str | None = None, partial: bool = False
+) -> dict[str, xr.Dataset]:
+    """The same cubes as `open_lake` takes, each whole and under its name along `model`."""
+    return {name: as_dataset(cube, partial) for name, cube in _cubes(folder, study).items()}
+
+
+def _cubes(folder: Location | Sequence[Location], study: str | None) -> dict[str, Cube]:
+    cubes = {}
+    for place in [folder] if isinstance(folder, str | os.PathLike) else folder:
+        if not (found := find_cubes(place)):
+            raise SycoError(f"there is no cube in {place}")
+        cubes |= {location: Cube.at(location) for location in found}
+    studies = {location: cube.manifest.attrs.get("study_name") for location, cube in cubes.items()}
+    chosen = {
+        location: cube for location, cube in cubes.items() if study in (None, studies[location])
+    }
+    if not chosen:
+        known = ", ".join(sorted({str(name) for name in studies.values() if name})) or "none"
+        raise SycoError(f"the lake has no cube of the study {study!r}. Its studies: {known}")
+    names = model_names({location: cube.manifest.attrs for location, cube in chosen.items()})
+    return dict(zip(names, chosen.values(), strict=True))

@@ -1,0 +1,101 @@
+"""A lock on S3: an object that its holder keeps renewing, taken by a conditional write."""
+
+import json
+import os
+import socket
+import threading
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+from uuid import uuid4
+
+import psutil
+from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+from obstore.store import S3Store
+
+from syco.store.storage import Storage, in_use
+
+LEASE_SECONDS = 60.0
+"""A lock that has not been renewed for this long has lost its holder."""
+
+
+def holder_of(lock: bytes | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(lock or b""))
+    except (TypeError, ValueError):
+        return {}
+
+
+class Lease:
+    def __init__(self, storage: Storage, client: S3Store, path: str) -> None:
+        self.session = uuid4().hex
+        self._storage, self._client, self._path = storage, client, path
+        self._released = threading.Event()
+        self._renewer = threading.Thread(target=self._renew, daemon=True)
+
+    def acquire(self) -> None:
+        mode: Any = "create"
+        with suppress(FileNotFoundError):
+            holder, meta = self._current()
+            if not _has_died(holder):
+                left = LEASE_SECONDS - (self._server_time() - meta["last_modified"]).total_seconds()
+                if left > 0:
+                    raise in_use(
+                        self._storage,
+                        f"process {holder.get('pid')} on {holder.get('host')} (if it has died, "
+                        f"its lock lapses in {left:.0f} s)",
+                    )
+            mode = {"e_tag": meta["e_tag"]}
+        try:
+            self._put(mode)
+        except (AlreadyExistsError, PreconditionError):
+            raise in_use(self._storage) from None
+        self._renewer.start()
+
+    def release(self) -> None:
+        self._released.set()
+        self._renewer.join()
+        # The lock lapses by itself, and a failure here must not hide the one that ended the run.
+        with suppress(BaseError, FileNotFoundError):
+            if self._current()[0].get("session") == self.session:
+                self._client.delete(self._path)
+
+    def _renew(self) -> None:
+        while not self._released.wait(LEASE_SECONDS / 6):
+            with suppress(BaseError, FileNotFoundError):
+                holder, meta = self._current()
+                if holder.get("session") == self.session:
+                    self._put({"e_tag": meta["e_tag"]})
+
+    def _current(self) -> tuple[dict[str, Any], Any]:
+        response = self._client.get(self._path)
+        meta = response.meta
+        return holder_of(bytes(response.bytes())), meta
+
+    def _put(self, mode: Any) -> None:
+        holder = {
+            "session": self.session,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            # An ETag follows the content, and a renewal must change it.
+            "renewal": uuid4().hex,
+        }
+        self._client.put(self._path, json.dumps(holder).encode(), mode=mode)
+
+    def _server_time(self) -> datetime:
+        """The lock's age must not depend on how well two machines' clocks agree."""
+        path = f"{self._path}-clock-{self.session}"
+        self._client.put(path, b"")
+        now = self._client.head(path)["last_modified"]
+        self._client.delete(path)
+        return now
+
+
+def _has_died(holder: dict[str, Any]) -> bool:
+    """Known only of a holder on this machine, whose successor then need not wait."""
+    if holder.get("host") != socket.gethostname():
+        return False
+    try:
+        return bool(psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
