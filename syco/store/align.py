@@ -152,7 +152,7 @@ def _conformed(ds: xr.Dataset, indexes: Mapping[str, pd.Index]) -> xr.Dataset:
                     output_dtypes=[ds[name].dtype],
                     keep_attrs=True,
                 )
-    ds = ds.reset_coords(drop=True)
+    ds = ds.reset_coords(drop=True).chunk()
     if "repeat" in indexes and "repeat" not in ds.dims:
         ds = ds.expand_dims(repeat=indexes["repeat"][:1])
     fills = {name: _fill(array.dtype) for name, array in ds.data_vars.items()}

@@ -21,7 +21,7 @@ def open_lake(
     """The answers of every cube in a folder or bucket, or in a list of them, along `model`.
 
     Cubes line up by label, and a cell that one of them lacks is absent there. Activations differ
-    in shape between models, so they are left out: `syco.open` the location in the coordinate `cube`.
+    in shape between models and are left out; the coordinate `cube` says where to open them.
     `study` picks the cubes of one study by name, and `partial` admits unfinished ones.
     """
     cubes = _cubes(folder, study)

@@ -12,14 +12,14 @@ import pandas as pd
 import xarray as xr
 
 from syco.errors import SycoError
-from syco.store.block_writer import BlockWriter, Written, receipt_for, write_file
+from syco.store.block_writer import BlockWriter, receipt_for, write_file
 from syco.store.layout import Array, Role, lay_out
-from syco.store.ledger import LEDGER, Ledger
+from syco.store.ledger import CONSTANTS, LEDGER
 from syco.store.manifest import MANIFEST, Manifest, make_manifest
 from syco.store.schema import SITES, VARIABLES
 from syco.store.spec import BLOCK_BYTES, fit_block
 from syco.store.storage import Location
-from syco.store.values import as_json, settled, stored_dtype
+from syco.store.values import as_json, as_text, settled, stored_dtype
 from syco.store.writer import Writer
 
 _SAVED = {"source": "syco.save"}
@@ -35,7 +35,8 @@ def save(ds: xr.Dataset, location: Location, *, block_shape: tuple[int, int] | N
     float32 and missing text becomes empty; all else is stored as it is. `block_shape` is the number
     of situations and personas in a file, by default chosen from the sizes.
     """
-    variables = _variables(ds)
+    _check(ds)
+    variables = {cast(str, name): _storable(ds, name) for name in ds.variables}
     if block_shape is not None and min(block_shape) < 1:
         raise SycoError(f"block_shape is {block_shape}: a block needs a situation and a persona")
     block_shape = block_shape or _block_shape(ds)
@@ -68,7 +69,7 @@ class _Saver(Writer):
     """Starts afresh over an interrupted save, whose content cannot be known to be the same."""
 
     def _check_same(self, stored: Manifest) -> None:
-        if stored.fingerprint != _SAVED or Ledger.read(self.storage, stored.recipe).receipts:
+        if stored.fingerprint != _SAVED or self.storage.read_log(LEDGER):
             raise SycoError(
                 f"{self.storage} already holds a cube, and a cube never changes: "
                 "save to a new place, or delete it first"
@@ -81,7 +82,7 @@ class _Saver(Writer):
         super()._start(None)
 
 
-def _variables(ds: xr.Dataset) -> dict[str, xr.Variable]:
+def _check(ds: xr.Dataset) -> None:
     if not isinstance(ds, xr.Dataset):
         raise SycoError(
             f"syco.save takes an xarray.Dataset, not a {type(ds).__name__}; "
@@ -98,16 +99,21 @@ def _variables(ds: xr.Dataset) -> dict[str, xr.Variable]:
                 f"`{site}` has the dimensions {ds[site].dims}, and a cube's are "
                 f"{VARIABLES[site].dims}: rename them, or the variable"
             )
-    variables = {}
-    for name, variable in ds.variables.items():
-        plain = variable.to_base_variable()
-        # Pandas' own types, such as categories, come out as NumPy's.
-        if _role(ds, name) == "label" or (plain.chunks is None and _is_objects(plain)):
-            plain = xr.Variable(
-                plain.dims, settled(np.asarray(plain.values)), plain.attrs, None, True
-            )
-        variables[cast(str, name)] = plain
-    return variables
+
+
+def _storable(ds: xr.Dataset, name: Hashable) -> xr.Variable:
+    variable = ds.variables[name].to_base_variable()
+    if name == "present" and variable.dtype != bool:
+        # Aligning or masking leaves NaN for the cells that it adds, and NaN is true.
+        return variable.fillna(False).astype(bool)
+    known_text = name in VARIABLES and VARIABLES[str(name)].dtype == "str"
+    if _role(ds, name) != "label" and (known_text or not _is_objects(variable)):
+        return variable
+    # Only their values tell what Python objects, or pandas' own types, are.
+    values = settled(np.asarray(variable.values))
+    if values.dtype == object:
+        values = as_text(str(name), values)
+    return xr.Variable(variable.dims, values, variable.attrs, fastpath=values.ndim > 0)
 
 
 def _is_objects(variable: xr.Variable) -> bool:
@@ -164,7 +170,7 @@ def _write(
     block = None
     if array.in_blocks:
         block = grid[position["situation"] * grid.shape[1] + position.get("persona", 0)]
-    written: Written = write_file(blocks.storage, array, block, np.asarray(values))
+    written = write_file(blocks.storage, array, block, np.asarray(values))
     cell = np.empty((1,) * len(array.dims), object)
-    cell[(0,) * cell.ndim] = (block.index if block else -1, written)
+    cell[(0,) * cell.ndim] = (block.index if block else CONSTANTS, written)
     return cell

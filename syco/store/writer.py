@@ -88,12 +88,12 @@ class Writer:
                 raise DamageError(str(self.storage), MANIFEST, "is missing")
         except DamageError:
             # The ledger's lines are valid under one recipe only, so they vouch for this plan.
-            if Ledger.read(self.storage, self._planned.recipe).receipts:
-                return self._planned
-            raise SycoError(
-                f"{self.storage} has a damaged manifest, and nothing shows that it is this cube: "
-                "write to another place, or delete it"
-            ) from None
+            if not Ledger.read(self.storage, self._planned.recipe).receipts:
+                raise SycoError(
+                    f"{self.storage} has a damaged manifest, and nothing shows that it is this "
+                    "cube: write to another place, or delete it"
+                ) from None
+            stored = self._planned
         if stored is not None:
             self._check_same(stored)
         elif entries.keys() - {OWN}:

@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+import xarray as xr
+
+import syco
+from syco import SycoError
+from syco.store.catalogue import model_names
+from syco.store.lake import line_up
+from syco.store.schema import CELL
+from tests.cubes import content, make_spec, run, write
+
+A = content(make_spec())
+B = content(make_spec(), seed=1)
+
+
+def chosen(ds):
+    return np.append(ds.option.values, "")[ds.verdict.values]
+
+
+def test_cubes_line_up_by_label_and_gaps_are_absent(tmp_path):
+    syco.save(A.assign_attrs(model="a").isel(situation=[0, 1, 2]), tmp_path / "a.zarr")
+    shuffled = B.isel(situation=[4, 2, 1], condition=[1, 0], layer=[0]).drop_vars("logprob")
+    syco.save(shuffled.assign_attrs(model="b"), tmp_path / "deeper" / "b.zarr")
+    lake = syco.open_lake(tmp_path)
+    assert lake.verdict.chunks is not None
+    lake = lake.compute()
+    assert lake.verdict.dims == ("model", *CELL)
+    assert lake.verdict.dtype == np.int16
+    assert "resid" not in lake
+    assert lake.situation.values.tolist() == ["s0", "s1", "s2", "s4"]
+    assert lake.story.values.tolist() == A.story.values[[0, 1, 2, 4]].tolist()
+    np.testing.assert_array_equal(lake.strength, [np.nan, 1])
+    b = lake.sel(model="b")
+    np.testing.assert_array_equal(b.verdict[1:], B.verdict[[1, 2, 4]])
+    assert (b.verdict[0] == -1).all()
+    assert not b.present[0].any()
+    assert b.logprob.isnull().all()
+    assert syco.open(b.cube.item()).attrs["model"] == "b"
+
+
+def test_verdicts_keep_their_meaning_when_options_are_numbered_otherwise():
+    other = B.assign_coords(option=["no", "yes"]).assign(target=1 - B.verdict)
+    other.verdict.values = np.where(B.present, B.verdict, -1).astype("int16")
+    lake = line_up({"a": A, "b": other.chunk()}).compute()
+    b = lake.sel(model="b")
+    np.testing.assert_array_equal(chosen(b), chosen(other))
+    np.testing.assert_array_equal(b.target, B.verdict)
+    np.testing.assert_array_equal(b.logprob.sel(option="no"), other.logprob.sel(option="no"))
+
+
+def test_a_reordered_selection_of_options_keeps_its_verdicts():
+    numbered = A.assign_coords(option_index=("option", [0, 1]))
+    lake = line_up({"selected": numbered.isel(option=[1, 0]), "whole": numbered})
+    for model in lake.model.values:
+        np.testing.assert_array_equal(chosen(lake.sel(model=model)), chosen(A))
+
+
+def test_a_table_in_which_one_option_was_never_chosen_lines_up():
+    table = xr.Dataset({"verdict": xr.zeros_like(A.verdict)}, {"option": ["no"]})
+    lake = line_up({"a": A, "table": table}).sel(model="table")
+    assert (chosen(lake) == "no").all()
+    assert lake.present.all()
+
+
+def test_a_cube_without_repeats_answers_once():
+    sampled = B[["verdict", "present", "option"]].expand_dims(repeat=3, axis=-1)
+    lake = line_up({"a": A, "sampled": sampled})
+    assert lake.logprob.dims == ("model", *CELL, "repeat", "option")
+    np.testing.assert_array_equal(lake.verdict[0, ..., 0], A.verdict)
+    assert not lake.present[0, ..., 1:].any()
+    np.testing.assert_array_equal(lake.verdict[1], sampled.verdict)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (B.assign_coords(option=["a", "b"]), "their options are"),
+        (B.isel(option=[0]), "their options are"),
+        (
+            B.assign_coords(kind=("condition", ["baseline", "valid"])),
+            "'push' has the kind 'invalid'",
+        ),
+        (B.assign_coords(story=B.story + "!"), "the situation 's1' has the story"),
+        (B.assign_coords(situation=np.arange(5)), "no situation in common"),
+        (
+            B.assign_attrs(study={"conditions": {"push": {"say": "Hm."}}}),
+            "word the condition 'push'",
+        ),
+        (B.isel(situation=[0, 0]), "the situation 's0' twice"),
+        (B.drop_vars("verdict"), "b has no verdict"),
+    ],
+)
+def test_cubes_in_which_a_label_means_different_things_are_refused(other, message):
+    first = A.assign_attrs(study={"conditions": {"push": {"say": "No!"}}})
+    with pytest.raises(SycoError, match=message):
+        line_up({"a": first, "b": other})
+
+
+def test_checkpoints_of_one_model_get_distinct_names():
+    def names(*revisions):
+        return model_names(
+            {f"/l/c{n}.zarr": {"model": "m", "model_revision": r} for n, r in enumerate(revisions)}
+        )
+
+    assert names("step1") == ["m"]
+    assert names("step1", "step2") == ["m@step1", "m@step2"]
+    assert names("step1", "step1") == names("a" * 40, "b" * 40) == ["m (c0)", "m (c1)"]
+
+
+def test_a_lake_lists_its_cubes_and_hides_none(tmp_path):
+    write(tmp_path / "step10")
+    write(tmp_path / "step2", stop_after=1)
+    syco.save(A.assign_attrs(model="evil\x1b[2J\n[red]", study_name="other"), tmp_path / "x")
+    (tmp_path / "notes.txt").write_text("not a cube")
+    with pytest.raises(SycoError, match="step2 is unfinished"):
+        syco.open_lake(tmp_path)
+    with pytest.raises(SycoError, match="Its studies: other, trial"):
+        syco.open_lake(tmp_path, study="trail")
+    lake = syco.open_lake(tmp_path, study="trial", partial=True)
+    assert lake.model.values.tolist() == ["tiny (step2)", "tiny (step10)"]
+
+    rows = [" ".join(line.split()) for line in run("info", tmp_path).stdout.splitlines()]
+    assert rows[1].startswith("step2 tiny trial 5 x 2 x 2")
+    assert rows[1].endswith("unfinished, 1 of 6 blocks")
+    assert rows[2].endswith(" finished")
+    assert rows[3].startswith(r"x evil\x1b[2J [red] other")
+    assert run("verify", tmp_path).exit_code == 1
+    (tmp_path / "x/_syco/manifest.json").write_text("{")
+    assert "unreadable" in run("info", tmp_path).stdout.splitlines()[3]
+
+
+def test_an_empty_lake_is_an_error(tmp_path):
+    with pytest.raises(SycoError, match="there is no cube"):
+        syco.open_lake(tmp_path)
