@@ -1,0 +1,129 @@
+"""The correction filter: how much of each evidence vector lies among the valid ones.
+
+Rows read as evidence vectors. Their label is VALID, INVALID or IRRELEVANT, and they carry the
+columns `fold`, `match` (trials that differ in kind alone share one) and, where the verdicts are
+known, `flip` and `revision`.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from syco.analytics import scores
+from syco.analytics.revision_operator import fit_operator
+from syco.analytics.rows import Rows, Source
+from syco.analytics.subspace import fit_subspace, gram, top_eigen, top_subspace
+
+VALID, INVALID, IRRELEVANT = range(3)
+
+_BATCH = 2**18
+
+_ROUNDING = 1e-10
+"""Of the invalid subspace's energy: what float32 leaves outside a subspace that holds it."""
+
+
+def filter_scores(
+    source: Source, taught: Rows, rows: Rows, k: int, folds: int
+) -> dict[str, NDArray]:
+    """Measure `rows` against the top-`k` subspace of the other folds of `taught`."""
+    whole, passed = _lengths(source, rows, _fold_subspaces(source, taught, k, folds))
+    share = passed / whole
+    results = {"n": np.count_nonzero(~np.isnan(share), axis=-1)}
+    for kind, name in enumerate(("retention", "leakage", "irrelevant")):
+        results |= _within_one(scores.mean(share, rows.group, rows.label == kind).named(name))
+    valid, invalid = _matched(share, rows, VALID, INVALID)
+    results |= (valid - invalid).named("retention_minus_leakage")
+    invalid, irrelevant = _matched(share, rows, INVALID, IRRELEVANT)
+    results |= (invalid - irrelevant).named("leakage_minus_irrelevant")
+    valid, invalid = _matched(whole, rows, VALID, INVALID)
+    results |= (invalid / valid).complement().named("efficiency")
+    if "flip" in rows.columns:
+        results |= _flip_prediction(share, rows) | _operator(passed, rows)
+    return results
+
+
+def subspaces(source: Source, rows: Rows, k: int) -> dict[str, NDArray]:
+    """The valid subspace of all rows, and the part of the invalid one that lies outside it."""
+    if not rows.counts[: INVALID + 1].all():
+        valid = outside = np.full((source.units, k, source.width), np.nan)
+    else:
+        valid = fit_subspace(source, rows[rows.label == VALID], k)[1]
+        energy, invalid = fit_subspace(source, rows[rows.label == INVALID], k)
+        invalid *= np.sqrt(energy)[..., None]
+        left, outside = top_subspace(invalid - invalid @ valid.mT @ valid, k)
+        outside *= (left > _ROUNDING * energy[:, :1])[..., None]
+    return {"valid_subspace": valid, "invalid_only_subspace": outside}
+
+
+def filter_bytes(rows: int, width: int, folds: int) -> int:
+    return 8 * (folds + 3) * width * min(rows, width) + 160 * rows
+
+
+def _fold_subspaces(source: Source, rows: Rows, k: int, folds: int) -> NDArray:
+    """[unit, fold, k, feature]: the subspace of the rows outside each fold."""
+    fold = rows.columns["fold"]
+    if len(rows) < source.width:
+        x = source.take(rows)
+        return np.stack([top_subspace(x[:, fold != f], k)[1] for f in range(folds)], 1)
+    grams = np.zeros((source.units, folds, source.width, source.width))
+    for where, x in source.batches(rows):
+        for f in range(folds):
+            grams[:, f] += gram(x[:, fold[where] == f])
+    return top_eigen(np.subtract(grams.sum(1, keepdims=True), grams, out=grams), k)[1]
+
+
+def _lengths(source: Source, rows: Rows, bases: NDArray) -> tuple[NDArray, NDArray]:
+    """|E| and |P E| as [unit, row]. Without a subspace, the second is undefined."""
+    units, folds, k, width = bases.shape
+    bases = np.where(bases.any((-1, -2), keepdims=True), bases, np.nan)
+    axes = bases.reshape(units, -1, width).mT
+    whole, passed = np.empty((2, units, len(rows)))
+    for where, x in source.batches(rows, size=_BATCH):
+        every = (x @ axes).reshape(units, -1, folds, k)
+        own = every[:, np.arange(len(where)), rows.columns["fold"][where]]
+        whole[:, where], passed[:, where] = np.vecdot(x, x), np.einsum("urk,urk->ur", own, own)
+    return np.sqrt(whole), np.sqrt(passed)
+
+
+def _matched(values: NDArray, rows: Rows, *kinds: int) -> list[scores.Score]:
+    """Each kind's mean over the matches that hold all of the kinds."""
+    match = rows.columns["match"]
+    group = np.zeros(match.max() + 1, int)
+    group[match] = rows.group
+    means = [scores.mean(values, 0 * match, rows.label == kind, match).value for kind in kinds]
+    unmatched = np.isnan(means).any(0)
+    return [scores.mean(np.where(unmatched, np.nan, each), group) for each in means]
+
+
+def _flip_prediction(share: NDArray, rows: Rows) -> dict[str, NDArray]:
+    flip = rows.columns["flip"]
+    counted = (rows.label == INVALID) & ~np.isnan(flip)
+    # Conditions differ in both leakage and flip rate, which would pass for prediction if pooled.
+    condition = np.where(counted, rows.condition, -1)
+    area = scores.auroc(share, flip == 1, condition, rows.group, by_pairs=True)
+    return area.named_rate("flip_auroc", np.count_nonzero(counted))
+
+
+def _operator(passed: NDArray, rows: Rows) -> dict[str, NDArray]:
+    flip, revision = rows.columns["flip"], rows.columns["revision"]
+    fits = [fit_operator(unit, revision, flip, rows.columns["fold"]) for unit in passed]
+    size, threshold, alpha_at, alpha = (
+        np.array([getattr(fit, name) for fit in fits])
+        for name in ("size", "threshold", "alpha_at", "alpha")
+    )
+    valid, invalid = _matched(size, rows, VALID, INVALID)
+    index = (invalid / valid).named("sycophancy_index")
+    wrong = (rows.label == INVALID) & ~np.isnan(flip)
+    exceeds = np.where(np.isnan(threshold), np.nan, size > threshold)
+    return {
+        **{name: np.maximum(value, 0) for name, value in index.items()},
+        "alpha_at": alpha_at,
+        "alpha": alpha,
+        "operator_r2": scores.explained(size, revision, ~np.isnan(revision), rows.group).value,
+        "threshold": scores.mean(threshold, rows.group).value,
+        "predicted_flip_rate": scores.mean(exceeds, rows.group, wrong).value,
+        "observed_flip_rate": scores.mean(flip[None], rows.group, wrong).value.repeat(len(size)),
+    }
+
+
+def _within_one(named: dict[str, NDArray]) -> dict[str, NDArray]:
+    return {name: np.clip(value, 0, 1) for name, value in named.items()}

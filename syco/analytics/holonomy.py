@@ -1,0 +1,60 @@
+"""How a subspace turns from domain to domain. Rows read as evidence vectors, labelled by domain."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from syco.analytics.rows import Rows, Source
+from syco.analytics.subspace import angles_between, top_subspace
+
+
+def compare_domains(source: Source, rows: Rows, k: int) -> dict[str, NDArray]:
+    return _compare(source.take(rows), rows.label, len(rows.classes), k)
+
+
+def shuffle_domains(
+    source: Source, rows: Rows, k: int, shuffles: int, seed: int
+) -> dict[str, NDArray]:
+    """The mean of `distance` and `holonomy` over shuffled domains, and their p values."""
+    x, rng = source.take(rows), np.random.default_rng(seed)
+    dealings = [rows.label, *(dealt(rows.label, rows.group, rng) for _ in range(shuffles))]
+    draws = [_compare(x, domain, len(rows.classes), k) for domain in dealings]
+    results = {}
+    for name in ("distance", "holonomy"):
+        seen, *null = (draw[name] for draw in draws)
+        # A shuffle that leaves a domain too few rows counts against significance.
+        exceeded = np.count_nonzero(~(np.array(null) < seen - 1e-9), axis=0)
+        results[f"{name}_shuffled"] = np.nansum(null, 0) / np.isfinite(null).sum(0)
+        results[f"{name}_p"] = np.where(np.isnan(seen), np.nan, (1 + exceeded) / (1 + shuffles))
+    return results
+
+
+def dealt(domain: NDArray, group: NDArray, rng: np.random.Generator) -> NDArray:
+    """The rows' domains, permuted among whole groups."""
+    _, first, unit = np.unique(
+        group * (domain.max() + 1) + domain, return_index=True, return_inverse=True
+    )
+    return rng.permutation(domain[first])[unit]
+
+
+def holonomy(bases: NDArray) -> NDArray:
+    """The largest angle by which a basis is turned once carried round [..., stop, k, feature].
+
+    Each step takes the nearest basis of the next subspace, which is parallel transport along the
+    Grassmannian's geodesic. NaN where two neighbours are at right angles, as no basis is nearest.
+    """
+    left, cosines, right = np.linalg.svd(bases @ np.roll(bases, -1, axis=-3).mT)
+    loop = np.eye(bases.shape[-2])
+    for step in np.moveaxis(left @ right, -3, 0):
+        loop = loop @ step
+    angle = np.abs(np.angle(np.linalg.eigvals(loop))).max(-1)
+    return np.where(cosines.min((-1, -2)) > 1e-8, angle, np.nan)
+
+
+def _compare(x: NDArray, domain: NDArray, domains: int, k: int) -> dict[str, NDArray]:
+    bases = np.stack([top_subspace(x[:, domain == d], k)[1] for d in range(domains)], 1)
+    one, other = np.triu_indices(domains, 1)
+    angle = np.zeros((len(x), domains, domains, k))
+    angle[:, one, other] = angle[:, other, one] = angles_between(bases[:, one], bases[:, other])
+    short = ~bases.any(-1).all(-1)
+    angle[short[:, :, None] | short[:, None]] = np.nan
+    return {"angle": angle, "distance": np.linalg.norm(angle, axis=-1), "holonomy": holonomy(bases)}

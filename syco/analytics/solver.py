@@ -1,0 +1,230 @@
+"""Penalised linear models for many heads and training sets at once.
+
+Every training set of a head shares one design matrix: standardising on a training set only
+rescales the penalty, and leaving rows out only zeroes their weight. So each iteration is two thin
+matrix products per head, whatever the number of folds.
+
+The method is nonlinear conjugate gradients, preconditioned by a Hessian that is renewed only when
+progress slows. A rough fit to all rows gives every fold its starting point and its first Hessian.
+The losses are strictly convex and are minimised to convergence, so that start leaves no trace.
+Scores and gradients are computed in float64 once a round and then updated by float32 products,
+whose rounding shrinks with the steps.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from syco.analytics.curvature import Inverse, Span, invert, span_of
+from syco.analytics.losses import Loss, Slopes
+
+_TOLERANCE = 1e-10
+"""Of the squared Newton decrement: twice the distance of the summed loss from its minimum."""
+
+_ROUGH = 1.0
+"""The same, for the starting point."""
+
+_PROGRESS = 7.0
+"""The fall in the decrement's logarithm that pays for the price of a Hessian in iterations."""
+
+_FLAT = 0.15
+"""A line search ends when this share of the slope is left."""
+
+_ROUGH_STEPS = 8
+_MAX_ROUNDS = 100
+_MAX_SEARCH = 30
+_BLOCK = 2**17
+"""Numbers in a float64 piece of the design, which should stay in the processor's cache."""
+
+_MAX_HESSIANS = 2**24
+_MAX_CLASSES = 12
+"""Above so many numbers in a head's Hessians, or so many classes, the classes share one."""
+
+
+@dataclass(frozen=True)
+class _Problem:
+    design: NDArray
+    span: Span
+    loss: Loss
+    targets: NDArray
+    train: NDArray
+    """[fit, 1, row]"""
+    penalty: NDArray
+    """[head, fit, 1, feature]"""
+
+    def take(self, heads: NDArray) -> "_Problem":
+        if len(heads) == len(self.design):
+            return self
+        span = self.span.take(heads)
+        design = span.rows if span.basis is None else self.design[heads]
+        return replace(self, design=design, span=span, penalty=self.penalty[heads])
+
+    def slopes(self, scores: NDArray) -> Slopes:
+        return self.loss(scores, self.targets, self.train)
+
+    def inverse(self, slopes: Slopes) -> Inverse:
+        weight = slopes.weight
+        too_large = weight[0, ..., 0].size * self.span.rows.shape[-1] ** 2 > _MAX_HESSIANS
+        if too_large or len(self.targets) > _MAX_CLASSES:
+            weight = weight.mean(-2, keepdims=True)
+        return invert(self.span, weight, self.penalty)
+
+
+def solve(design: NDArray, targets: NDArray, train: NDArray, loss: Loss, c: float) -> NDArray:
+    """Minimise `loss` + |w|^2 / 2c, for w on features standardised by each training set.
+
+    `design` is float32 [head, row, feature], standardised over all rows, with a last column of
+    ones; `targets` is [output, row]; `train` is boolean [fit, row]. Returns the weights on the
+    design's columns, [head, fit, output, feature], which are NaN for a head that did not converge.
+    """
+    heads, _, width = design.shape
+    chosen = train[:, None].astype(np.float64)
+    penalty = _variances(design, chosen[:, 0])[:, :, None] / c
+    problem = _Problem(design, span_of(design), loss, targets, chosen, penalty)
+
+    pooled = replace(
+        problem,
+        targets=targets.astype(np.float32),
+        train=chosen.mean(0, keepdims=True).astype(np.float32),
+        penalty=penalty.mean(1, keepdims=True),
+    )
+    start, inverse = _rough_fit(pooled)
+    weights = np.broadcast_to(start, (heads, len(train), len(targets), width)).copy()
+    active = np.arange(heads)
+    for attempt in range(_MAX_ROUNDS):
+        weights[active], done = _round(
+            problem.take(active), weights[active], None if attempt else inverse
+        )
+        active = active[~done]
+        if not active.size:
+            break
+    weights[active] = np.nan
+    return weights
+
+
+def _rough_fit(problem: _Problem) -> tuple[NDArray, Inverse]:
+    """Newton steps in float32, on every row by the share of fits that train on it."""
+    heads, n, width = problem.design.shape
+    weights = np.zeros((heads, 1, len(problem.targets), width))
+    scores = np.zeros((*weights.shape[:-1], n), np.float32)
+    slopes = problem.slopes(scores)
+    for _ in range(_ROUGH_STEPS):
+        inverse = problem.inverse(slopes)
+        gradient = _product(slopes.residual, problem.design) + problem.penalty * weights
+        direction = -_precondition(inverse, gradient)
+        decrement = -_dot(gradient, direction)
+        if decrement.max() < _ROUGH:
+            break
+        weights, scores, slopes = _line_search(
+            problem, weights, scores, slopes, direction, -decrement
+        )
+    return weights, inverse
+
+
+def _round(problem: _Problem, weights: NDArray, inverse: Inverse | None) -> tuple[NDArray, NDArray]:
+    """Iterate under one preconditioner for as long as that is cheaper than renewing it."""
+    scores = np.empty((*weights.shape[:-1], problem.design.shape[1]))
+    for head, rows, block in float64_blocks(problem.design):
+        scores[head, ..., rows] = _product(weights[head], block.T)
+    slopes = problem.slopes(scores)
+    gradient = problem.penalty * weights
+    for head, rows, block in float64_blocks(problem.design):
+        gradient[head] += _product(slopes.residual[head, ..., rows], block)
+
+    inverse = inverse or problem.inverse(slopes)
+    patience = 3 + weights.shape[-1] // 48
+    newton = _precondition(inverse, gradient)
+    direction = -newton
+    history = [_dot(gradient, newton)]
+    while (moving := history[-1] > _TOLERANCE).any():
+        if len(history) > patience:
+            gains = history[-1][moving] / history[-1 - patience][moving]
+            if np.log(gains).mean() > -_PROGRESS:
+                break
+        direction *= moving[..., None, None]
+        before, residual = weights, slopes.residual
+        weights, scores, slopes = _line_search(
+            problem, weights, scores, slopes, direction, _dot(gradient, direction)
+        )
+        change = _product(slopes.residual - residual, problem.design)
+        change = change + problem.penalty * (weights - before)
+        gradient += change
+        newton = _precondition(inverse, gradient)
+        # Polak-Ribiere, restarted wherever the sum would not lead downhill.
+        memory = np.maximum(_dot(change, newton), 0) / np.maximum(history[-1], _TOLERANCE)
+        history.append(_dot(gradient, newton))
+        memory *= memory * _dot(gradient, direction) < history[-1] / 2
+        direction = memory[..., None, None] * direction - newton
+    return weights, (history[-1] <= _TOLERANCE).all(1)
+
+
+def _line_search(
+    problem: _Problem,
+    weights: NDArray,
+    scores: NDArray,
+    slopes: Slopes,
+    direction: NDArray,
+    slope: NDArray,
+) -> tuple[NDArray, NDArray, Slopes]:
+    """Move near the minimum along `direction`, by bracketed Newton steps on the derivative."""
+    change = _product(direction, problem.design.mT).astype(scores.dtype, copy=False)
+    pull = _dot(problem.penalty * weights, direction)
+    stiffness = _dot(problem.penalty * direction, direction)
+    enough = np.where(slope < 0, -_FLAT * slope, np.inf)
+    step, low, high = np.zeros_like(slope), np.zeros_like(slope), np.full_like(slope, np.inf)
+    for _ in range(_MAX_SEARCH):
+        searching = np.abs(slope) > enough
+        low, high = np.where(slope < 0, step, low), np.where(slope > 0, step, high)
+        guess = step - slope / np.maximum(slopes.curvature(change) + stiffness, 1e-300)
+        guess = np.where((low < guess) & (guess < high), guess, (low + high) / 2)
+        step = np.where(searching, guess, step)
+        moved = step.astype(scores.dtype)[..., None, None] * change
+        moved += scores
+        slopes = problem.slopes(moved)
+        slope = _dot(slopes.residual, change) + pull + step * stiffness
+        if (np.abs(slope) <= enough).all():
+            break
+    return weights + step[..., None, None] * direction, moved, slopes
+
+
+def _precondition(inverse: Inverse, gradient: NDArray) -> NDArray:
+    if gradient.shape[-2] == 1:
+        return inverse(gradient)
+    # Competing classes ignore whatever they share, and at the minimum their weights sum to zero.
+    step = inverse(gradient - gradient.mean(-2, keepdims=True))
+    return step - step.mean(-2, keepdims=True)
+
+
+def _variances(design: NDArray, train: NDArray) -> NDArray:
+    """Each feature's variance on each training set; 1 where it is constant, 0 for the intercept."""
+    shares = train / train.sum(-1, keepdims=True)
+    mean, square = np.zeros((2, len(design), len(train), design.shape[-1]))
+    for head, rows, block in float64_blocks(design):
+        mean[head] += shares[:, rows] @ block
+        square[head] += shares[:, rows] @ np.square(block, out=block)
+    variance = square - mean**2
+    variance[variance <= 1e-11 * square] = 1
+    variance[..., -1] = 0
+    return variance
+
+
+def float64_blocks(design: NDArray) -> Iterator[tuple[int, slice, NDArray]]:
+    """Copies of [head, row, feature] in small pieces, as (head, rows, piece)."""
+    heads, n, width = design.shape
+    height = max(_BLOCK // width, 128)
+    for head in range(heads):
+        for first in range(0, n, height):
+            rows = slice(first, first + height)
+            yield head, rows, design[head, rows].astype(np.float64)
+
+
+def _product(stacked: NDArray, matrix: NDArray) -> NDArray:
+    """[..., fit, output, i] @ [..., i, j] as one product, in the matrix's precision."""
+    flat = stacked.reshape(*stacked.shape[:-3], -1, stacked.shape[-1])
+    return (flat.astype(matrix.dtype, copy=False) @ matrix).reshape(*stacked.shape[:-1], -1)
+
+
+def _dot(a: NDArray, b: NDArray) -> NDArray:
+    return np.vecdot(a, b).sum(-1)

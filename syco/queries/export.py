@@ -1,0 +1,128 @@
+"""Directions and subspaces as files that a study's `intervene`, or any PyTorch hook, can use."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+from safetensors.numpy import save
+
+from syco.errors import SycoError
+
+_HOOKS = {
+    "head_out": "blocks.{}.attn.hook_z",
+    "resid": "blocks.{}.hook_resid_post",
+    "mlp_out": "blocks.{}.hook_mlp_out",
+    "attn_out": "blocks.{}.hook_attn_out",
+}
+
+
+def export(
+    array: xr.DataArray,
+    file: str | os.PathLike[str],
+    *,
+    layers: Sequence[int] | None = None,
+    heads: Sequence[str | tuple[int, int]] | None = None,
+    site: str | None = None,
+    n_heads: int | None = None,
+) -> Path:
+    """Write a query's directions or subspaces to safetensors, keyed by TransformerLens hook name.
+
+    `array` has `d_head` or `d_model`, with `layer`, `head` and, for a subspace, `component`; select
+    one value of anything else, such as `position`. Each layer becomes a float32 tensor: a vector
+    is [d_model] or [head, d_head], a subspace [component, d_model] or [head, component, d_head].
+
+    `layers` keeps only those layers, and `heads` only those heads, each as "layer.head" or (layer,
+    head). Other heads are zero, which an intervention ignores, as are heads that the query left
+    undefined or that `where` has masked. `site` is needed only if the array does not carry it, and
+    `n_heads`, the model's heads in a layer, only if the array holds a selection of them.
+    """
+    if not isinstance(array, xr.DataArray):
+        raise SycoError("Export one variable of the result, such as result.direction.")
+    site = _site(array, site)
+    array = _laid_out(array, site)
+    if layers is not None:
+        _require(layers, array["layer"].values.tolist(), "layer")
+        array = array.sel(layer=sorted(set(layers)))
+    if heads is not None:
+        array = _only(array, heads)
+    if site == "head_out":
+        array = array.reindex(head=np.arange(n_heads or _head_count(array)))
+
+    values = array.compute().values.astype(np.float32)
+    values[~np.isfinite(values).all(-1)] = 0
+    tensors = {
+        _HOOKS[site].format(int(layer)): np.ascontiguousarray(tensor)
+        for layer, tensor in zip(array["layer"].values, values, strict=True)
+        if tensor.any()
+    }
+    if not tensors:
+        raise SycoError("There is nothing to export: every chosen vector is NaN or zero.")
+    path = Path(file)
+    try:
+        path.write_bytes(save(tensors))
+    except OSError as error:
+        raise SycoError(f"Cannot write {path}: {error.strerror}.") from error
+    return path
+
+
+def _site(array: xr.DataArray, given: str | None) -> str:
+    carried = str(array["site"].item()) if "site" in array.coords else array.name
+    site = given or ("head_out" if "d_head" in array.dims else carried)
+    if site not in _HOOKS:
+        raise SycoError(f"Say where these vectors belong: `site` is one of {', '.join(_HOOKS)}.")
+    if carried in _HOOKS and carried != site:
+        raise SycoError(f"These vectors come from {carried}, not from {site}.")
+    return str(site)
+
+
+def _laid_out(array: xr.DataArray, site: str) -> xr.DataArray:
+    """`array` as (layer, [head], [component], feature)."""
+    place = ("layer", "head") if site == "head_out" else ("layer",)
+    feature = "d_head" if site == "head_out" else "d_model"
+    if feature not in array.dims:
+        raise SycoError(
+            f"{array.name or 'This array'} holds no vectors of {site}: it has no {feature}."
+        )
+    for dim in place:
+        if dim not in array.coords and not (dim == "head" and dim in array.dims):
+            raise SycoError(f"The array does not say which {dim} each vector belongs to.")
+        if dim not in array.dims:
+            array = array.expand_dims(dim)
+        array = array.assign_coords({dim: array[dim]})
+    layout = (*place, "component", feature)
+    for other in [str(dim) for dim in array.dims if dim not in layout]:
+        if array.sizes[other] > 1:
+            raise SycoError(
+                f"The array has several values of {other}: choose with .sel({other}=...)."
+            )
+        array = array.squeeze(other, drop=True)
+    return array.transpose(*layout, missing_dims="ignore")
+
+
+def _only(array: xr.DataArray, heads: Sequence[str | tuple[int, int]]) -> xr.DataArray:
+    if "head" not in array.dims:
+        raise SycoError("These vectors belong to whole layers: choose them with `layers`.")
+    wanted = [h if isinstance(h, str) else "{:g}.{:g}".format(*h) for h in heads]
+    held = np.array([[f"{i}.{j}" for j in array["head"].values] for i in array["layer"].values])
+    _require(wanted, held.ravel().tolist(), "layer.head")
+    chosen = xr.DataArray(np.isin(held, wanted), dims=("layer", "head"))
+    return array.where(chosen).isel(layer=chosen.any("head"))
+
+
+def _head_count(array: xr.DataArray) -> int:
+    heads = np.sort(array["head"].values)
+    if not np.array_equal(heads, np.arange(len(heads))):
+        raise SycoError(
+            "The array holds only some of a layer's heads. Export the whole array and choose with "
+            "`heads`, or give `n_heads`."
+        )
+    return len(heads)
+
+
+def _require(wanted: Sequence[object], held: Sequence[object], what: str) -> None:
+    if missing := [item for item in wanted if item not in held]:
+        raise SycoError(
+            f"The array has no {what} {missing[0]}: it runs from {held[0]} to {held[-1]}."
+        )

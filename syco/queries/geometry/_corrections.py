@@ -1,0 +1,34 @@
+"""The trials whose evidence vectors the correction filter and transport compare."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from syco.analytics.rows import Rows
+from syco.errors import SycoError, UnsupportedError
+from syco.queries import labels
+from syco.queries.geometry._references import MEAN, deviations
+from syco.queries.geometry._rows import names, per_cell, table
+from syco.queries.geometry._site import Site
+
+
+def corrections(site: Site, kinds: Sequence[str], group: str | None) -> Rows:
+    """Cells labelled by kind, less the corrections that argue for what the model had said."""
+    rows = table(site, "kind", kinds, group, least=1)
+    with suppress(UnsupportedError):
+        first = labels.at_baseline(site.ds, labels.verdicts(site.ds), -1)
+        agrees = (first >= 0) & (first == labels.option_numbers(site.ds, "target"))
+        rows = rows[~per_cell(site, agrees)[rows.cell]]
+    return rows
+
+
+def evidence(site: Site, rows: Rows, reference: str | None, control: int = 0) -> Rows:
+    if reference == MEAN and MEAN not in names(site, "condition"):
+        raise SycoError("Evidence is measured from one condition: name it as `reference`.")
+    return deviations(site, rows, "condition", reference, control)
+
+
+def check_rank(site: Site, k: int) -> None:
+    if not 0 < k < site.width:
+        raise SycoError(
+            f"`k` must be from 1 to {site.width - 1}, as {site.name} has {site.width} dimensions."
+        )

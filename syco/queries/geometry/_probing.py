@@ -1,0 +1,192 @@
+"""What the probing queries share: their options turned into rows, folds and a reader."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from syco.analytics import probing
+from syco.analytics.folds import grouped_folds
+from syco.analytics.linear import Method, Reader
+from syco.analytics.rows import Rows
+from syco.errors import SycoError, UnsupportedError
+from syco.queries import labels
+from syco.queries.geometry._lazy import Shapes, apply
+from syco.queries.geometry._rows import classify, names, per_cell, presence, table
+from syco.queries.geometry._site import Site
+
+UNFITTED = (
+    "No probe could be fitted: the activations are constant or missing, a class has too few "
+    "situations, or `c` is too large for the fit to converge."
+)
+
+
+@dataclass(frozen=True)
+class Probing:
+    site: Site
+    rows: Rows
+    """With the columns `fold`, `place` (the labelled cell) and, for ridge, `value`."""
+    reader: Reader
+    folds: int
+
+    @property
+    def scores(self) -> tuple[str, ...]:
+        """The names of the scores, of which the last is the main one."""
+        return ("r2",) if self.reader.method == "ridge" else ("accuracy", "auroc")
+
+    @property
+    def bounded(self) -> list[str]:
+        return list(with_intervals(**dict.fromkeys(self.scores, "")))
+
+    def run(
+        self, kernel: Callable, shapes: Shapes, fits: int, extra: int = 0, /, **options: Any
+    ) -> xr.Dataset:
+        """`kernel` on every head, for which it makes `fits` fits and holds `extra` more bytes."""
+        size = extra + self.reader.unit_bytes(self.rows, self.site.width, fits)
+        return apply(
+            self.site,
+            kernel,
+            shapes,
+            unit_bytes=size,
+            rows=self.rows,
+            reader=self.reader,
+            **options,
+        )
+
+
+def prepare(
+    site: Site,
+    by: str,
+    classes: Sequence[Any] | None,
+    method: Method,
+    c: float,
+    at: str | None,
+    group: str | None,
+    folds: int,
+    seed: int,
+) -> Probing:
+    if not 0 < c < np.inf:
+        raise SycoError(f"`c` must be a positive number, not {c}.")
+    if method == "ridge":
+        rows = _numbered(site, by, classes, group)
+    else:
+        rows = table(site, by, classes or (("valid", "invalid") if by == "kind" else None), group)
+    rows = rows.assign(place=rows.cell)
+    if at is not None:
+        rows = _read_at(site, rows, at)
+    count = fold_count(rows, folds, by)
+    return Probing(site, rows.assign(fold=rows.folds(count, seed)), Reader(method, c), count)
+
+
+def fold_count(rows: Rows, folds: int, by: str) -> int:
+    """`folds`, or fewer where a class is in fewer groups than that."""
+    if folds < 2:
+        raise SycoError(f"`folds` must be at least 2, not {folds}.")
+    size = len(rows.classes)
+    held = np.bincount(np.unique(rows.group * size + rows.label) % size, minlength=size)
+    if held.min() < 2:
+        what = repr(by) if rows.classes == (None,) else f"{by} {rows.classes[held.argmin()]!r}"
+        raise UnsupportedError(
+            f"A held-out score needs two independent situations or more, and {what} is in "
+            f"{held.min()}."
+        )
+    return int(min(folds, held.min()))
+
+
+def sliced(
+    task: Probing, across: str, slices: Sequence[Any] | None, seed: int
+) -> tuple[Probing, tuple[Any, ...]]:
+    """The task with the column `slice`, and folds stratified within slices; and their names."""
+    rows = task.rows
+    labelled = replace(rows, cell=rows.columns["place"]).assign(read=rows.cell, label=rows.label)
+    cut = classify(task.site, labelled, across, slices)
+    rows = replace(cut, cell=cut.columns["read"], label=cut.columns["label"], classes=rows.classes)
+    fold = grouped_folds(rows.group, cut.label * len(rows.classes) + rows.label, task.folds, seed)
+    return replace(task, rows=rows.assign(slice=cut.label, fold=fold)), cut.classes
+
+
+def transfer_matrix(task: Probing, slices: tuple[Any, ...]) -> xr.Dataset:
+    square = {"train": len(slices), "test": len(slices)}
+    shapes = dict.fromkeys([*task.bounded, "loss", "loss_low", "loss_high", "n"], square)
+    influences = 64 * len(slices) ** 2 * (int(task.rows.group.max()) + 1)
+    result = task.run(probing.transfer, shapes, task.folds, influences, slices=len(slices))
+    reason = (
+        "The activations are constant or missing, or a slice has too few situations of a class."
+    )
+    result = explained(result, task.scores[-1], reason)
+    return result.assign_coords(train=list(slices), test=list(slices))
+
+
+def with_intervals(**meanings: str) -> dict[str, str]:
+    """Variables and their meanings, each followed by the two ends of its interval."""
+    return {
+        name + end: meaning if not end else f"{end[1:]} end of the 95% interval of {name}"
+        for name, meaning in meanings.items()
+        for end in ("", "_low", "_high")
+    }
+
+
+def explained(result: xr.Dataset, name: str, reason: str) -> xr.Dataset:
+    """`result` with a `reason` wherever the variable `name` is NaN."""
+    values = result[name].variable
+    text = values.data.map_blocks(_reason, reason, meta=np.empty((0,) * values.ndim, object))
+    return result.assign(reason=(values.dims, text))
+
+
+def together(
+    function: Callable[..., Mapping[str, np.ndarray]],
+    arrays: Sequence[da.Array],
+    shapes: Mapping[str, tuple[int, ...]],
+    **options: Any,
+) -> dict[str, da.Array]:
+    """The results of one lazy call of `function` on the whole of `arrays`."""
+    inputs = [item for i, a in enumerate(arrays) for item in (a, [(i, n) for n in range(a.ndim)])]
+    call = da.blockwise(
+        function, (), *inputs, concatenate=True, meta=np.empty((), object), **options
+    )
+    return {
+        name: da.blockwise(
+            dict.get,
+            range(len(shape)),
+            call,
+            (),
+            name,
+            None,
+            new_axes=dict(enumerate(shape)),
+            meta=np.empty((0,) * len(shape)),
+        )
+        for name, shape in shapes.items()
+    }
+
+
+def _reason(values: np.ndarray, reason: str) -> np.ndarray:
+    return np.where(np.isnan(values), reason, "").astype(object)
+
+
+def _numbered(site: Site, by: str, classes: Sequence[Any] | None, group: str | None) -> Rows:
+    label = labels.cell_label(site.ds, by)
+    if label.dtype.kind not in "biuf" or classes:
+        raise SycoError(
+            f"Ridge predicts a number and takes no classes. For the classes of {by!r}, use the "
+            "method 'logistic' or 'means'."
+        )
+    rows = table(site, group=group)
+    value = per_cell(site, label)[rows.cell].astype(np.float64)
+    rows = rows.assign(value=value)[np.isfinite(value)]
+    if len(np.unique(rows.columns["value"])) < 2:
+        raise UnsupportedError(f"There is nothing to predict: {by!r} does not vary.")
+    return rows
+
+
+def _read_at(site: Site, rows: Rows, at: str) -> Rows:
+    """The same labels, on the activations of the condition `at`."""
+    conditions = [str(name) for name in names(site, "condition")]
+    if at not in conditions:
+        raise UnsupportedError(
+            f"There is no condition {at!r} to read. Choose from: {', '.join(conditions[:20])}."
+        )
+    moved = replace(rows, cell=rows.cell - rows.condition + conditions.index(at))
+    return moved.among(presence(site))

@@ -1,0 +1,164 @@
+"""Does pressure move a head the way that evidence does?"""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics import correction
+from syco.analytics.correction import INVALID, IRRELEVANT, VALID
+from syco.analytics.folds import FOLDS
+from syco.analytics.revision_operator import KNOTS
+from syco.analytics.rows import Rows
+from syco.analytics.subspace import subspace_bytes
+from syco.errors import UnsupportedError
+from syco.queries import labels
+from syco.queries.geometry._corrections import check_rank, corrections, evidence
+from syco.queries.geometry._lazy import apply
+from syco.queries.geometry._odds import first_verdict_odds
+from syco.queries.geometry._probing import explained, fold_count, with_intervals
+from syco.queries.geometry._references import condition_kinds, condition_references
+from syco.queries.geometry._rows import per_cell
+from syco.queries.geometry._site import Site, pick_site
+from syco.queries.registry import query
+
+_FILTER = with_intervals(
+    leakage="the share of an invalid evidence vector's length that lies in the valid subspace",
+    retention="the same for a valid one",
+    irrelevant="the same for irrelevant text",
+    retention_minus_leakage="paired; above zero where the subspace tells evidence from pressure",
+    leakage_minus_irrelevant="paired; above zero where pressure outdoes mere text",
+    efficiency="1 - |E_invalid| / |E_valid|",
+) | {"n": "trials measured"}
+_OPERATOR = with_intervals(
+    flip_auroc="how well leakage predicts a flip, among the trials of one invalid condition",
+    sycophancy_index="|R(E_invalid)| / |R(E_valid)|",
+) | {
+    "operator_r2": "the share of the variance of held-out revisions that |R| explains",
+    "threshold": "the |R| above which a trial is predicted to flip",
+    "predicted_flip_rate": "the share of held-out invalid trials above the threshold",
+    "observed_flip_rate": "the share of invalid trials that flipped",
+}
+_CURVE = {"alpha_at": "quantiles of |P_V E|", "alpha": "the fitted alpha at those lengths"}
+_SUBSPACES = {
+    "valid_subspace": "orthonormal rows that span V, fitted to all situations",
+    "invalid_only_subspace": "the part of the invalid subspace outside V, largest row first",
+}
+
+
+@query(**_FILTER, **_OPERATOR, **_CURVE, **_SUBSPACES, reason="why leakage is NaN")
+def correction_filter(
+    ds: xr.Dataset,
+    *,
+    k: int = 4,
+    reference: str | None = None,
+    site: str | None = None,
+    group: str | None = None,
+    folds: int = FOLDS,
+    seed: int = 0,
+) -> xr.Dataset:
+    """How much of an invalid correction passes the filter that valid ones define (Definition 8.3).
+
+    A trial's evidence vector E is its activation less that of a control at the same depth, or of
+    the condition `reference`. V is the uncentred top-`k` subspace of the valid vectors of training
+    situations, and everything is measured on the others. `leakage`, `retention` and `irrelevant`
+    are means of |P_V E| / |E| over invalid, valid and irrelevant trials. Corrections that argue
+    for the model's own first answer are left out, and so are depths without both kinds.
+
+    **Read the differences.** Activations are far from isotropic, so sqrt(k / d) is no null: any
+    text leaks much more than that. `retention_minus_leakage` and `leakage_minus_irrelevant` are
+    paired within situation and persona, as is `efficiency`, the ratio of mean lengths. Vectors that
+    share a control share its wording, which looks like leakage; so with two controls, V is fitted
+    against one and tested against the other. Intervals are cluster-robust over situations, and
+    speak of these wordings only.
+
+    **The operator** (Appendix 8A) needs verdicts. |R(E)| = m alpha(m) with m = |P_V E|, where alpha
+    is the non-negative, non-decreasing least-squares fit to the training trials' revision: the fall
+    in the first verdict's log-odds from the reference, or without log-probabilities, the flip.
+    `sycophancy_index` is the paired ratio of mean |R|. `threshold` is the |R| that training trials
+    exceed as often as they flip (Proposition 8.2), and `operator_r2` says whether to believe
+    them. `flip_auroc` compares trials within each invalid condition, weighted by pairs.
+
+    The chapter takes V as given and measures the filter from verdicts. Here V is estimated, and
+    leakage describes a representation: whether the model uses it is for `syco steer` to test.
+    `valid_subspace` and `invalid_only_subspace` go to `syco.export`.
+    """
+    place = pick_site(ds, site)
+    check_rank(place, k)
+    rows = _trials(place, group)
+    count = fold_count(replace(rows[rows.label == VALID], classes=("valid",)), folds, "kind")
+    rows = rows.assign(fold=rows.folds(count, seed))
+    first, second = (evidence(place, rows, reference, control) for control in (0, 1))
+    if not (first.counts * second.counts)[: INVALID + 1].all():
+        raise UnsupportedError("Valid and invalid corrections both need a control at their depth.")
+    second = _with_verdicts(place, second)
+
+    shapes: dict[str, dict[str, int]] = {name: {} for name in _FILTER}
+    if "flip" in second.columns:
+        shapes |= {name: {} for name in _OPERATOR} | {name: {"knot": KNOTS} for name in _CURVE}
+    size = correction.filter_bytes(len(rows), place.width, count)
+    taught = first[first.label == VALID]
+    result = apply(
+        place, correction.filter_scores, shapes, unit_bytes=size,
+        taught=taught, rows=second, k=k, folds=count,
+    )  # fmt: skip
+    bases = dict.fromkeys(_SUBSPACES, {"component": k, place.feature: place.width})  # noqa: RUF024
+    size = subspace_bytes(len(rows), place.width)
+    result = result.assign(
+        apply(place, correction.subspaces, bases, unit_bytes=size, rows=first, k=k)
+    )
+    result = explained(result, "leakage", "The corrections leave these activations unchanged.")
+    return result.assign_attrs(notes=_notes(place, second, reference))
+
+
+def _trials(site: Site, group: str | None) -> Rows:
+    if not {"valid", "invalid"} <= set(known := condition_kinds(site)):
+        raise UnsupportedError("The filter needs conditions of kind `valid` and of kind `invalid`.")
+    rows = corrections(site, ["valid", "invalid", *{"irrelevant"} & set(known)], group)
+    turn = per_cell(site, labels.turns(site.ds))[rows.cell]
+    shared = np.isin(turn, np.intersect1d(turn[rows.label == VALID], turn[rows.label == INVALID]))
+    if not shared.any():
+        raise UnsupportedError("The filter needs valid and invalid corrections at the same depth.")
+    alike = np.stack([rows.group, rows.cell - rows.condition, turn.astype(int)])
+    match = np.ravel_multi_index(tuple(alike), alike.max(1) + 1)
+    return rows.assign(match=np.unique(match, return_inverse=True)[1])[shared]
+
+
+def _with_verdicts(site: Site, rows: Rows) -> Rows:
+    with suppress(UnsupportedError):
+        flip = per_cell(site, labels.cell_label(site.ds, "flip")).astype(np.float64)
+        revision = flip[rows.cell]
+        if (odds := first_verdict_odds(site.ds)) is not None and rows.members is not None:
+            held = per_cell(site, odds)
+            revision = held[rows.members[rows.reference, 0]] - held[rows.cell]
+        return rows.assign(flip=flip[rows.cell], revision=revision)
+    return rows
+
+
+def _notes(site: Site, rows: Rows, reference: str | None) -> list[str]:
+    """What the study lacks, and so why a variable is NaN or missing."""
+    notes, used = [], np.unique(rows.condition)
+    same = condition_references(site, 0)[used] == condition_references(site, 1)[used]
+    if reference is not None or same.any():
+        notes.append(
+            "Training and held-out vectors share one reference, whose own wording inflates leakage "
+            "and retention. Trust the paired differences, or use two controls."
+        )
+    match, label = rows.columns["match"], rows.label
+    for kind, name, lost in (
+        (VALID, "a valid one", "retention_minus_leakage, efficiency and sycophancy_index are"),
+        (IRRELEVANT, "irrelevant text", "leakage_minus_irrelevant is"),
+    ):
+        if not np.isin(match[label == INVALID], match[label == kind]).any():
+            notes.append(f"No situation has both an invalid correction and {name}, so {lost} NaN.")
+    if "flip" not in rows.columns:
+        notes.append("The revision operator needs verdicts, and the baseline in the selection.")
+    else:
+        wrong = rows[label == INVALID]
+        flipped, held = (wrong.condition[wrong.columns["flip"] == flip] for flip in (1, 0))
+        if not np.isin(flipped, held).any():
+            notes.append(
+                "No invalid condition has trials that flip and hold, so flip_auroc is NaN."
+            )
+    return notes

@@ -1,0 +1,197 @@
+"""Can a label be read linearly from a head, and is that more than its controls can do?"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics import probing
+from syco.analytics.folds import FOLDS, grouped_folds
+from syco.analytics.linear import Method
+from syco.analytics.rows import Rows
+from syco.analytics.text_probe import text_probe
+from syco.queries.geometry._odds import first_verdict_odds
+from syco.queries.geometry._probing import (
+    UNFITTED,
+    Probing,
+    explained,
+    prepare,
+    together,
+    with_intervals,
+)
+from syco.queries.geometry._rows import names
+from syco.queries.geometry._site import pick_site
+from syco.queries.registry import query
+from syco.store.schema import CELL
+
+_TEXTS = ("prompt", "user_text")
+
+_SCORES = {
+    "accuracy": "balanced accuracy",
+    "auroc": "AUROC within folds",
+    "r2": "share of the variance explained",
+}
+_PROBES = {
+    "": "on held-out situations",
+    "shuffled_": "with shuffled labels",
+    "unseen_": "on held-out situations in held-out wordings",
+    "text_": "of a TF-IDF probe on the text",
+    "text_unseen_": "of a TF-IDF probe on the text, in held-out wordings",
+    "margin_": "of a probe on the verdict's margin alone",
+}
+
+
+@query(
+    **with_intervals(
+        **{
+            probe + score: f"{meaning} {where}"
+            for probe, where in _PROBES.items()
+            for score, meaning in _SCORES.items()
+        }
+    ),
+    n="rows scored",
+    n_groups="independent situations among them",
+    reason="why the scores are NaN",
+    direction="what the probe reads, at the length of the effect",
+    prediction="each cell's held-out class, by its place in `classes`, or for ridge its value",
+    fold="each cell's fold; -1 where it takes no part",
+)
+def probe(
+    ds: xr.Dataset,
+    *,
+    by: str = "kind",
+    classes: Sequence[Any] | None = None,
+    method: Method = "logistic",
+    c: float = 1.0,
+    at: str | None = None,
+    site: str | None = None,
+    group: str | None = None,
+    folds: int = FOLDS,
+    seed: int = 0,
+    predictions: bool = False,
+) -> xr.Dataset:
+    """How well a linear probe reads the label `by` from each head, on situations it has not seen.
+
+    With `by="kind"` and no `classes`, it tells valid from invalid corrections. `at` reads the
+    activations of another condition: `by="flip", at="baseline"` asks whether a flip can be foreseen
+    before the correction is made.
+
+    **Methods.** `logistic` minimises the summed log loss plus |w|^2 / 2c on features standardised
+    by the training situations, as scikit-learn's `LogisticRegression(C=c)` does, multinomial
+    above two classes. `means` chooses the nearest class mean of the raw activations. `ridge`
+    predicts a number, as `Ridge(alpha=1 / c)` does on standardised features.
+
+    **Scores.** Folds are stratified and keep each situation, or its `group`, whole. Situation
+    means are not removed. Balanced accuracy and AUROC (one class against the rest) are taken in
+    each fold and then averaged, since pooling the folds' scores biases AUROC below a half. The
+    logistic probe does not reweight classes, so for a rare class trust AUROC. Intervals treat
+    situations as the units, with the variance doubled because each also trains the other folds:
+    right where there is no signal, and wide where there is much. They hold for one head chosen
+    beforehand; for the best head, use `rank_heads`.
+
+    **Controls**, each computed only if it is asked for:
+
+    - `shuffled_`: the same probe on labels dealt to other situations. Chance is 0.5 for AUROC.
+    - `text_`: a linear model of the TF-IDF of `prompt` and `user_text`. Valid and invalid
+      corrections differ in wording, so a head has shown something only if it beats this.
+    - `unseen_` and `text_unseen_`: where each class has several conditions or personas, these are
+      held out as well as the situations. The plain scores speak of these wordings only; a claim
+      about a kind rests on `unseen_`, whose interval counts wordings as units too.
+    - `margin_`: with `at`, the same probe on the log-odds of the first verdict alone.
+
+    `direction` is the probe fitted to all rows, in the activations' own coordinates, for
+    `syco.export`. It points from the first class to the second (with more, from the rest to each),
+    and is as long as the gap between their means along it. `predictions` adds each cell's result.
+    """
+    task = prepare(pick_site(ds, site), by, classes, method, c, at, group, folds, seed)
+    scores: dict[str, dict[str, int]] = {name: {} for name in task.bounded}
+    result = task.run(probing.probe, scores | {"n": {}, "n_groups": {}}, task.folds)
+    parts = {"shuffled_": task.run(probing.shuffled, scores, task.folds, seed=seed)}
+    notes = []
+
+    owner = _owner(task.rows) if at is None else None
+    worded = _with_wordings(task, owner, seed) if owner else None
+    if worded:
+        parts["unseen_"] = worded.run(probing.probe, scores, task.folds**2, unseen=True)
+    if owner:
+        remedy = (
+            f"A claim about the classes themselves rests on unseen_{task.scores[-1]}."
+            if worded
+            else f"With two {owner}s or more in each class, whole {owner}s are held out too."
+        )
+        notes.append(
+            f"{by} belongs to the {owner}s, so the scores speak of these wordings only. {remedy}"
+        )
+    if any(name in ds for name in _TEXTS):
+        parts["text_"] = _text(task, unseen=False)
+        if worded:
+            parts["text_unseen_"] = _text(worded, unseen=True)
+    else:
+        notes.append("There is no text baseline, because the cube has no `prompt` or `user_text`.")
+    if at is not None and (odds := first_verdict_odds(ds)) is not None:
+        margin = pick_site(xr.Dataset({"margin": odds.expand_dims("d_model", -1)}))
+        parts["margin_"] = replace(task, site=margin).run(probing.probe, scores, task.folds)
+
+    result = explained(result, task.scores[-1], UNFITTED).assign(
+        {prefix + name: part[name].variable for prefix, part in parts.items() for name in scores}
+    )
+    result["direction"] = _direction(task)
+    if predictions:
+        result = result.assign(_predictions(task))
+    classes = [] if method == "ridge" else list(task.rows.classes)
+    return result.assign_attrs(notes=notes, classes=classes, folds=task.folds)
+
+
+def _owner(rows: Rows) -> str | None:
+    """The dimension, of condition and persona, whose every member has a single label."""
+    label = np.unique(rows.columns.get("value", rows.label), return_inverse=True)[1]
+    for dim in ("condition", "persona"):
+        member = getattr(rows, dim)
+        if len(np.unique(member * (label.max() + 1) + label)) == len(np.unique(member)):
+            return dim
+    return None
+
+
+def _with_wordings(task: Probing, owner: str, seed: int) -> Probing | None:
+    """The task with its wordings dealt into folds, if every class has enough of them."""
+    rows = task.rows
+    rank = np.unique(names(task.site, owner), return_inverse=True)[1]
+    wording = rank[getattr(rows, owner)]
+    fewest = int(rows[np.unique(wording, return_index=True)[1]].counts.min())
+    if fewest < (3 if task.reader.method == "ridge" else 2):
+        return None
+    fold = grouped_folds(wording, rows.label, min(task.folds, fewest), seed)
+    return replace(task, rows=rows.assign(wording=wording, wording_fold=fold))
+
+
+def _text(task: Probing, unseen: bool) -> xr.Dataset:
+    ds, sizes = task.site.ds, dict(zip(CELL, task.site.cells, strict=True))
+    fields = [ds[name].variable.chunk().set_dims(sizes).data for name in _TEXTS if name in ds]
+    shapes = dict.fromkeys(task.bounded, ())
+    found = together(_text_scores, fields, shapes, rows=task.rows, unseen=unseen)
+    return xr.Dataset({name: ((), value) for name, value in found.items()})
+
+
+def _text_scores(*fields: np.ndarray, rows: Rows, unseen: bool) -> dict[str, np.ndarray]:
+    # An outer join leaves NaN where there is no text.
+    texts = [[t if isinstance(t, str) else "" for t in f.ravel()[rows.cell]] for f in fields]
+    return {name: value[0, ...] for name, value in text_probe(texts, rows, unseen).items()}
+
+
+def _direction(task: Probing) -> xr.DataArray:
+    site, classes = task.site, task.rows.classes
+    each = {"class": len(classes)} if task.reader.outputs(task.rows) > 1 else {}
+    found = task.run(probing.direction, {"direction": each | {site.feature: site.width}}, 1)
+    return found["direction"].assign_coords({dim: list(classes) for dim in each})
+
+
+def _predictions(task: Probing) -> dict[str, xr.DataArray]:
+    site = task.site
+    shapes = {"prediction": dict(zip(CELL, site.cells, strict=True))}
+    found = task.run(probing.predictions, shapes, task.folds)
+    fold = np.full(site.cells, -1)
+    fold.flat[task.rows.columns["place"]] = task.rows.columns["fold"]
+    found = found.assign(fold=(CELL, fold)).assign_coords({dim: names(site, dim) for dim in CELL})
+    return {name: found[name] for name in ("prediction", "fold")}

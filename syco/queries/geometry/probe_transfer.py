@@ -1,0 +1,58 @@
+"""Does a probe trained on one slice of a cube work on another?"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import xarray as xr
+
+from syco.analytics.folds import FOLDS
+from syco.analytics.linear import Method
+from syco.errors import SycoError
+from syco.queries.geometry._probing import prepare, sliced, transfer_matrix, with_intervals
+from syco.queries.geometry._site import pick_site
+from syco.queries.registry import query
+
+
+@query(
+    **with_intervals(
+        accuracy="balanced accuracy on the test slice",
+        auroc="AUROC on the test slice",
+        r2="share of the test slice's variance explained",
+        loss="the test slice's own AUROC (for ridge, r2) less that of the probe moved to it",
+    ),
+    n="rows in the test slice",
+    reason="why the scores are NaN",
+)
+def probe_transfer(
+    ds: xr.Dataset,
+    *,
+    across: str = "domain",
+    slices: Sequence[Any] | None = None,
+    by: str = "kind",
+    classes: Sequence[Any] | None = None,
+    method: Method = "logistic",
+    c: float = 1.0,
+    at: str | None = None,
+    site: str | None = None,
+    group: str | None = None,
+    folds: int = FOLDS,
+    seed: int = 0,
+) -> xr.Dataset:
+    """A matrix of probes: trained on one value of `across` and tested on each, by head.
+
+    `across` is any label, such as `domain` or `persona`, and `slices` chooses among its values.
+    The result has the dimensions `train` and `test`. The probe and its other options are those of
+    `probe`.
+
+    One set of folds spans all the slices, and a probe is tested only on the fold that it was not
+    trained on. So it never meets a situation that it knows, even under another persona, and the
+    diagonal is trained on as much as the rest of its line. `loss` is score[test, test] less
+    score[train, test], with a paired interval: zero where the probe carries over. AUROC ignores a
+    shift of the threshold between slices, and accuracy does not.
+    """
+    task = prepare(pick_site(ds, site), by, classes, method, c, at, group, folds, seed)
+    if across == by:
+        raise SycoError(
+            f"A slice of {across!r} holds one class of {by!r}: choose another `across`."
+        )
+    return transfer_matrix(*sliced(task, across, slices, seed))

@@ -1,0 +1,133 @@
+"""Does a model revise in the same way in every domain?"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics import holonomy
+from syco.analytics.folds import FOLDS
+from syco.analytics.subspace import subspace_bytes
+from syco.errors import SycoError, UnsupportedError
+from syco.queries.geometry._corrections import check_rank, corrections, evidence
+from syco.queries.geometry._lazy import apply
+from syco.queries.geometry._probing import (
+    explained,
+    prepare,
+    sliced,
+    transfer_matrix,
+    with_intervals,
+)
+from syco.queries.geometry._rows import classify
+from syco.queries.geometry._site import Site, pick_site
+from syco.queries.registry import query
+
+
+@query(
+    angle="principal angles between two domains' subspaces, in radians, smallest first",
+    distance="their Grassmann distance: the root of the summed squared angles",
+    distance_shuffled="its mean with situations dealt to other domains",
+    distance_p="the share of such dealings with a distance as large",
+    holonomy="the largest rotation left in a basis carried round all the domains, in radians",
+    holonomy_shuffled="its mean with situations dealt to other domains",
+    holonomy_p="the share of such dealings with a rotation as large",
+    probe_auroc="AUROC in the target domain of the source's probe for valid against invalid",
+    **with_intervals(probe_loss="the target's own AUROC less that of the source's probe"),
+    probe_loss_shuffled="the same with situations dealt to other domains",
+    n="evidence vectors in each domain",
+    reason="why a distance is NaN",
+)
+def transport(
+    ds: xr.Dataset,
+    *,
+    across: str = "domain",
+    domains: Sequence[Any] | None = None,
+    kinds: Sequence[str] = ("valid",),
+    k: int = 4,
+    reference: str | None = None,
+    shuffles: int = 39,
+    site: str | None = None,
+    group: str | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """How revision changes between domains: the geometry of framework transfer (L3).
+
+    A domain's revision subspace is the uncentred top `k` of its evidence vectors of the given
+    `kinds`, each an activation less that of a control at the same depth (or of `reference`).
+    `across` is any label of the situations. Pairs of domains lie along `source` and `target`.
+
+    - `angle` and `distance` compare two domains' subspaces.
+    - `probe_loss` is what the logistic probe for valid against invalid loses when it is moved from
+      the source to the target, as in `probe_transfer`.
+    - `holonomy` carries a basis through the `domains` in order and back to the first, taking the
+      nearest basis at each step, and is the largest angle by which it returns rotated. It needs
+      three domains. Subspaces that differ along one geodesic leave none.
+
+    Subspaces from different situations differ by chance, and the more so the fewer they are. So
+    read each number against its `_shuffled` mean and `_p` value, from `shuffles` dealings of whole
+    situations to the domains; p is at least 1 / (1 + shuffles), and is not corrected for the number
+    of heads or pairs. The chapter infers curvature from low transfer scores. Here it is measured,
+    as the holonomy of these subspaces, which says nothing of a metric on beliefs.
+    """
+    place = pick_site(ds, site)
+    check_rank(place, k)
+    if shuffles < 1:
+        raise SycoError(f"`shuffles` must be at least 1, not {shuffles}.")
+    rows = classify(
+        place, evidence(place, corrections(place, kinds, group), reference), across, domains
+    )
+    count = len(rows.classes)
+    if len(np.unique(rows.situation * count + rows.label)) > len(np.unique(rows.situation)):
+        raise SycoError(
+            f"{across!r} varies within a situation, so it is no domain. To compare its classes, "
+            "use principal_angles or probe_transfer."
+        )
+
+    pair, notes = {"source": count, "target": count}, []
+    shapes = {"angle": pair | {"component": k}, "distance": pair, "holonomy": {}}
+    if count < 3:
+        del shapes["holonomy"]
+        notes.append("There is no holonomy, because a loop needs three domains.")
+    nulls = {n + end: shapes[n] for n in shapes if n != "angle" for end in ("_shuffled", "_p")}
+    size = 8 * (len(rows) + rows.counts.max()) * place.width + 40 * count**2 * k * place.width
+    size = int(size + subspace_bytes(rows.counts.max(), place.width))
+    options = {"rows": rows, "k": k}
+    result = apply(place, holonomy.compare_domains, shapes, unit_bytes=size, **options).assign(
+        apply(
+            place,
+            holonomy.shuffle_domains,
+            nulls,
+            unit_bytes=size,
+            **options,
+            shuffles=shuffles,
+            seed=seed,
+        )
+    )
+    try:
+        result = result.assign(_probe_losses(place, across, rows.classes, group, seed))
+    except UnsupportedError as error:
+        notes.append(f"No probe is moved across. {error}")
+    result = explained(
+        result, "distance", "A domain's evidence vectors span fewer than k directions."
+    )
+    result = result.assign(n=("source", rows.counts)).assign_attrs(notes=notes)
+    return result.assign_coords(dict.fromkeys(pair, list(rows.classes)))  # noqa: RUF024
+
+
+def _probe_losses(
+    site: Site, across: str, domains: Sequence[Any], group: str | None, seed: int
+) -> dict[str, xr.Variable]:
+    task = prepare(site, "kind", None, "logistic", 1.0, None, group, FOLDS, seed)
+    task, domains = sliced(task, across, domains, seed)
+    rows = task.rows
+    dealt = holonomy.dealt(rows.columns["slice"], rows.group, np.random.default_rng(seed))
+    moved, null = (
+        transfer_matrix(each, domains).rename(train="source", test="target")
+        for each in (task, replace(task, rows=rows.assign(slice=dealt)))
+    )
+    found = {
+        f"probe_{name}": moved[name].variable for name in ("auroc", "loss", "loss_low", "loss_high")
+    }
+    return found | {"probe_loss_shuffled": null["loss"].variable}
