@@ -14,6 +14,7 @@ from syco.ingest.driver import run_plan
 from syco.ingest.placement import Placement, place
 from tests.cluster import two_nodes
 from tests.processes import ROOT, alive, recorded, running, wait_for, wait_while_running
+from tests.s3 import bucket, s3_server  # noqa: F401
 from tests.toy import ToyPlan, assert_as_clean
 
 
@@ -86,13 +87,28 @@ def test_actors_that_keep_dying_end_the_run(one_cpu, tmp_path, fault, message):
         run_plan(ToyPlan(str(tmp_path), fault=fault), tmp_path / "cube.zarr", placement=one_cpu)
 
 
-def test_actors_leave_the_cluster_when_their_driver_is_killed(cluster, tmp_path):
+def test_actors_die_with_a_killed_driver(cluster, tmp_path):
     plan = ToyPlan(str(tmp_path), fault="hang")
     with running(plan.command(tmp_path / "cube.zarr", address=cluster.address)) as process:
         wait_while_running(process, lambda: 3 in plan.started())
         actor = psutil.Process(plan.loads()[0]["pid"])
         process.kill()
     wait_for(lambda: not alive([actor]), seconds=30)
+
+
+def test_a_killed_ingest_on_s3_is_resumed_by_actors(one_cpu, bucket, tmp_path):  # noqa: F811
+    """The cluster was started without credentials, so they must come from the driver."""
+    plan, cube = ToyPlan(str(tmp_path), fault="hang"), f"{bucket}/cube.zarr"
+    with running(plan.command(cube)) as process:
+        wait_while_running(process, lambda: 3 in plan.started())
+        with pytest.raises(SycoError, match="in use"):
+            run_plan(plan, cube)
+        process.kill()
+    plan.release()
+    # Block 2 may have been on its way when the driver died.
+    assert run_plan(plan, cube, placement=one_cpu).written in (3, 4)
+    assert plan.loads()[-1]["TOY_NODE"] == "second"
+    assert_as_clean(cube, plan)
 
 
 def test_the_callers_own_ray_session_goes_on(cluster, tmp_path):

@@ -1,0 +1,62 @@
+"""SIGKILL `syco ingest` at seeded moments, and check that the same ingest finishes the cube.
+
+    python -m scripts.kill_trials [TRIALS]
+
+Each trial runs the real command on a tiny model, every fourth on two Ray workers. It must leave no
+process behind, redo only the blocks that the ledger lacks, and end with the clean run's cube.
+"""
+
+import random
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import xarray as xr
+
+import syco
+from syco.ingest import ingest
+from tests.processes import alive, descendants, recorded, running, wait_for, wait_while_running
+from tests.tiny import tiny_model
+
+SUITE = "facts"
+SITUATIONS = 8
+
+
+def trial(seed: int, model: Path, cube: Path, clean: xr.Dataset, blocks: int, pace: float) -> str:
+    chance = random.Random(seed)
+    on_ray = seed % 4 == 3
+    command = [sys.executable, "-c", "from syco.cli.main import main; main()", "ingest", SUITE]
+    command += [f"--model={model}", f"--out={cube}", f"--limit={SITUATIONS}", "--device=cpu"]
+    # Counting blocks, not seconds, keeps the kills inside the run on a machine of any speed.
+    after = chance.randrange(blocks - 1)
+    with running([*command, "--workers=2"] if on_ray else command) as process:
+        wait_while_running(process, lambda: cube.exists() and len(recorded(cube)) >= after)
+        time.sleep(chance.uniform(0, pace))
+        family = descendants(process)
+        process.kill()
+    wait_for(lambda: not alive(family), seconds=20)
+    kept = len(recorded(cube))
+
+    workers = 2 if on_ray else None
+    [resumed] = ingest(
+        SUITE, model=model, out=cube, limit=SITUATIONS, device="cpu", workers=workers, quiet=True
+    )
+    assert resumed.written == blocks - kept
+    xr.testing.assert_identical(syco.open(cube).load(), clean)
+    where = "on Ray" if on_ray else "in process"
+    return f"seed {seed}, {where}: killed with {kept} of {blocks} blocks kept; resumed the same"
+
+
+def main(trials: int = 20) -> None:
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        model = tiny_model(folder / "model")
+        [first] = ingest(SUITE, model=model, out=folder / "clean", limit=SITUATIONS, device="cpu")
+        clean, pace = syco.open(first.location).load(), first.seconds / first.blocks / 2
+        for seed in range(trials):
+            print(trial(seed, model, folder / str(seed), clean, first.blocks, pace), flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
