@@ -1,0 +1,1 @@
+"""Running a study on a model whose weights are at hand."""
