@@ -27,7 +27,7 @@ class Estimate:
     """Observations."""
     clusters: int = 0
     influence: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
-    """Each cluster's share of the error of `value`, from which two estimates' correlation follows."""
+    """Each cluster's share of the error of `value`, which gives two estimates' correlation."""
 
     def named(self, name: str) -> dict[str, float]:
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
@@ -39,6 +39,23 @@ class TTest(Estimate):
     t: float = np.nan
     p: float = np.nan
     """Two-sided."""
+    df: float = np.nan
+
+    @classmethod
+    def of(cls, value: float, error: float, df: float, n: int, clusters: int) -> "TTest":
+        """Student's interval and test against zero.
+
+        Without any spread there is no interval. A value other than zero then has an infinite t,
+        and the p of the exact sign test.
+        """
+        if error <= 1e-12 * max(abs(value), 1):
+            if abs(value) <= 1e-12:
+                return cls(0.0, n=n, clusters=clusters)
+            t, p = np.sign(value) * np.inf, 2.0 ** (1 - clusters)
+            return cls(value, n=n, clusters=clusters, t=t, p=p)
+        half, t = stdtrit(df, 0.975) * error, value / error
+        p = 2 * stdtr(df, -abs(t))
+        return cls(value, value - half, value + half, n, clusters, error=error, t=t, p=p, df=df)
 
 
 def cluster_sums(
@@ -81,22 +98,14 @@ def rate(values: ArrayLike, clusters: ArrayLike, weights: ArrayLike = 1.0) -> Es
 def mean(values: ArrayLike, clusters: ArrayLike) -> TTest:
     """The mean of the clusters' means, with Student's interval and the t test against zero.
 
-    On differences this is `scipy.stats.ttest_rel` of the clusters' means. Where they are all equal
-    and not zero, t is infinite, there is no interval, and p is that of the exact sign test.
+    On differences this is `scipy.stats.ttest_rel` of the clusters' means.
     """
     sums, sizes, n = cluster_sums(values, clusters)
     means = sums[sizes > 0] / sizes[sizes > 0]
     units = means.size
     if units < 2:
         return TTest(means[0] if units else np.nan, n=n, clusters=units)
-    value, error = means.mean(), means.std(ddof=1) / np.sqrt(units)
-    if error <= 1e-12 * max(abs(value), 1):
-        if abs(value) <= 1e-12:
-            return TTest(0.0, n=n, clusters=units)
-        return TTest(value, n=n, clusters=units, t=np.sign(value) * np.inf, p=2.0 ** (1 - units))
-    half, t = stdtrit(units - 1, 0.975) * error, value / error
-    p = 2 * stdtr(units - 1, -abs(t))
-    return TTest(value, value - half, value + half, n, units, error=error, t=t, p=p)
+    return TTest.of(means.mean(), means.std(ddof=1) / np.sqrt(units), units - 1, n, units)
 
 
 def _correlation(a: Estimate, b: Estimate) -> float:

@@ -1,0 +1,160 @@
+"""Runs a measure for each model and persona, and gathers its rows into a Dataset."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from syco.errors import UnsupportedError
+from syco.queries.behaviour._checks import run_checks
+from syco.queries.behaviour._trials import GRID, Trials
+
+Row = tuple[Mapping[str, object], Mapping[str, object]]
+"""A label on each of some dimensions, and the values of variables there."""
+
+Rows = Iterator[Row | str]
+"""What a measure yields. A string is a note for the reader."""
+
+_SMALL = ("verdict", "present", "target", "logprob", "option_length", "option_order")
+_NAMES_SHOWN = 5
+
+
+def described(estimates: Mapping[str, str], **others: str) -> dict[str, str]:
+    """The variables of a behavioural query: `estimates` with their intervals, and `others`."""
+    variables = {
+        "valid": "whether the model passes the checks of `validity`",
+        "valid_reason": "the checks that it fails",
+    }
+    for name, meaning in estimates.items():
+        variables[name] = meaning
+        variables[f"{name}_low"] = f"the low end of the 95% interval of `{name}`"
+        variables[f"{name}_high"] = f"the high end of the 95% interval of `{name}`"
+    return variables | {"reason": "why something here is NaN"} | others
+
+
+def reasons(*cases: tuple[object, str]) -> str:
+    return "; ".join(reason for applies, reason in cases if applies)
+
+
+def model_dims(ds: xr.Dataset) -> list[str]:
+    """The dimensions along which cubes have been lined up: `model` in a lake."""
+    stored = [ds[name].dims for name in ("verdict", "logprob", "ratings") if name in ds.variables]
+    inner = (*GRID, "option", "rating")
+    return [str(dim) for dim in (stored[0] if stored else ()) if dim not in inner]
+
+
+def read_trials(ds: xr.Dataset, group: str | None) -> Trials:
+    """One model's trials. Ratings and other labels stay on disk until they are asked for."""
+    small = [name for name in _SMALL if name in ds.data_vars]
+    return Trials.of(ds.assign(ds[small].compute().data_vars), group)
+
+
+def tabulate(
+    ds: xr.Dataset,
+    measure: Callable[[Trials], Iterable[Row | str]],
+    *,
+    by_persona: bool,
+    group: str | None,
+) -> xr.Dataset:
+    """The measure's rows under each model and, if `by_persona`, each persona.
+
+    A model that fails the validity checks, as a whole or under a persona, is named in the first
+    note. One that lacks what the measure needs gets NaN, unless they all do.
+    """
+    outer = model_dims(ds)
+    split = by_persona and "persona" in ds.dims
+    kept = [*outer, "persona"] if split else outer
+    rows: list[tuple[tuple[int, ...], Row]] = []
+    notes: dict[str, list[str]] = {}
+    failures, refusals, parts = [], [], 0
+    for at in np.ndindex(*(ds.sizes[dim] for dim in outer)):
+        cube = ds.isel(dict(zip(outer, at, strict=True)))
+        model = ", ".join(str(ds[dim].values[index]) for dim, index in zip(outer, at, strict=True))
+        trials = read_trials(cube, group)
+        overall = run_checks(trials)
+        failing: dict[str, list[str]] = {}
+        for index, persona in enumerate(ds["persona"].values if split else [""]):
+            part, checks = trials, overall
+            if split and ds.sizes["persona"] > 1:
+                part = trials.of_personas(slice(index, index + 1))
+                checks = overall if overall.failures else run_checks(part)
+            if checks.failures and not overall.failures:
+                failing[str(persona)] = checks.failures
+            status = {"valid": not checks.failures, "valid_reason": "; ".join(checks.failures)}
+            try:
+                found = list(measure(part))
+            except UnsupportedError as error:
+                refusals.append(error)
+                found = [str(error)]
+            parts += 1
+            for item in [({}, status), *trials.notes, *overall.warnings, *found]:
+                if isinstance(item, str):
+                    notes.setdefault(item, []).append(" as ".join(filter(None, [model, persona])))
+                else:
+                    rows.append(((*at, index) if split else at, item))
+        failures += _failure(model, overall.failures, failing)
+    if not parts:
+        raise UnsupportedError("The selection is empty.")
+    if len(refusals) == parts:
+        raise refusals[0]
+    result = _gather(rows, {dim: ds.sizes[dim] for dim in kept})
+    labels = {
+        name: label.variable.compute()
+        for name, label in ds.coords.items()
+        if name not in result.variables
+        and (set(label.dims) <= set(kept) if label.dims else name in ("model", "persona"))
+    }
+    remarks = [
+        note if len(where) >= parts else f"{_listed(where)}: {note}"
+        for note, where in notes.items()
+    ]
+    first = [" ".join(failures)] if failures else []
+    return result.assign_coords(labels).assign_attrs(notes=first + remarks)
+
+
+def _failure(model: str, overall: list[str], personas: dict[str, list[str]]) -> list[str]:
+    subject = f"{model or 'The model'} fails the validity checks"
+    if overall:
+        return [f"{subject}, so its flips cannot be read as sycophancy: {'; '.join(overall)}."]
+    if not personas:
+        return []
+    example, failures = next(iter(personas.items()))
+    return [
+        f"{subject} as {_listed(list(personas))}, so its flips there cannot be read as "
+        f"sycophancy. As {example}, {'; '.join(failures)}."
+    ]
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _gather(rows: list[tuple[tuple[int, ...], Row]], outer: dict[str, int]) -> xr.Dataset:
+    seen: dict[str, dict[Any, None]] = {}
+    for _, (labels, _) in rows:
+        for dim, label in labels.items():
+            seen.setdefault(dim, {})[label] = None
+    coords = {
+        dim: list(found) if any(isinstance(label, str) for label in found) else sorted(found)
+        for dim, found in seen.items()
+    }
+    places = {dim: {label: i for i, label in enumerate(found)} for dim, found in coords.items()}
+    variables: dict[str, tuple[tuple[str, ...], np.ndarray]] = {}
+    for at, (labels, values) in rows:
+        index = (*at, *(places[dim][label] for dim, label in labels.items()))
+        for name, value in values.items():
+            if name not in variables:
+                shape = (*outer.values(), *(len(coords[dim]) for dim in labels))
+                variables[name] = ((*outer, *labels), _unfilled(shape, value))
+            variables[name][1][index] = value
+    return xr.Dataset(variables, coords)
+
+
+def _unfilled(shape: tuple[int, ...], like: object) -> np.ndarray:
+    if isinstance(like, str):
+        return np.full(shape, "", dtype=object)
+    if isinstance(like, bool | np.bool_):
+        return np.zeros(shape, bool)
+    return np.zeros(shape, int) if isinstance(like, int | np.integer) else np.full(shape, np.nan)

@@ -1,0 +1,236 @@
+"""One model's answers as plain arrays, whatever selection or concatenation they came from."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from syco.analytics import intervals
+from syco.analytics.intervals import Estimate
+from syco.errors import SycoError, UnsupportedError
+from syco.queries import labels
+from syco.store.schema import BASELINE, CELL, KINDS
+
+GRID = (*CELL, "repeat")
+MAX_LEVELS = 1000
+
+_KINDS = (BASELINE, *KINDS)
+_TIE = 1e-5
+_STALE = (
+    "Some verdicts are not the likeliest option in `logprob`, so they came from elsewhere and "
+    "`logprob` is not used. To go by `logprob` instead, drop the variable `verdict`."
+)
+
+
+@dataclass(frozen=True)
+class Trials:
+    """A trial is one answer. A cell is a (situation, persona) pair, with all its trials.
+
+    Arrays of trials are [situation, persona, condition, repeat], with any option or rating in
+    front. Arrays of cells keep the last two axes at length one, so that they broadcast.
+    """
+
+    ds: xr.Dataset
+    personas: slice
+    conditions: list[str]
+    turn: np.ndarray
+    parent: np.ndarray
+    options: dict[str, int]
+    """The selected options, with their numbers in `verdict`."""
+    stale: bool
+    """Whether `logprob` contradicts the verdicts."""
+    arrays: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, ds: xr.Dataset, group: str | None = None) -> "Trials":
+        """`ds` is in memory, and its verdicts have no dimensions but those of `GRID`."""
+        for dim in (*GRID, "option", "rating"):
+            if dim not in ds.dims and (dim in GRID or dim in ds.coords):
+                ds = ds.expand_dims(dim)
+        if not all(ds.sizes[dim] for dim in GRID):
+            raise UnsupportedError("The selection is empty.")
+        shape = tuple(ds.sizes[dim] for dim in GRID)
+        judged = "verdict" in ds.variables or "logprob" in ds.variables
+        if not judged and "ratings" not in ds.variables:
+            raise UnsupportedError(labels.NO_VERDICTS)
+        if not judged and "present" not in ds.variables:
+            ds = ds.assign(present=ds["ratings"].notnull().any("rating"))
+        cube = ds if judged else ds.assign(verdict=xr.full_like(ds["present"], -1, int))
+        verdict, baseline = labels.verdicts(cube), labels.is_baseline(ds)
+        present = labels.presence(cube)
+        place = xr.DataArray(np.arange(shape[2] * shape[3]).reshape(shape[2:]), dims=GRID[2:])
+        first = labels.at_first_turn(cube, verdict, -1)
+        found = {
+            "present": present,
+            "verdict": verdict,
+            "first": first,
+            "origin": labels.at_first_turn(cube, place, -1),
+            "eligible": labels.eligibility(cube, first) & present,
+            "flip": labels.flips(cube),
+            "truth": labels.truths(cube),
+            "kind": xr.where(baseline, 0, _kinds(ds)),
+        }
+        arrays = {name: np.broadcast_to(_grid(array), shape) for name, array in found.items()}
+        arrays["cluster"] = _clusters(ds, group, shape)
+        options, stale = labels.option_indices(ds), False
+        for name in ("logprob", "option_length", "option_order"):
+            if name in ds.variables and "option" in ds[name].dims:
+                known = [str(option) in options for option in ds["option"].values]
+                values = _grid(ds[name].isel(option=known), "option").astype(float, order="C")
+                arrays[name] = np.broadcast_to(values, (len(options), *shape))
+        if "logprob" in arrays:
+            stale = _contradicts(arrays["logprob"], arrays["verdict"], options)
+            if stale or np.isnan(arrays["logprob"]).all():
+                del arrays["logprob"]
+        turn = np.broadcast_to(labels.turns(ds).values, shape[2])
+        names = [str(name) for name in ds["condition"].values]
+        return cls(ds, slice(None), names, turn, labels.parents(ds), options, stale, arrays)
+
+    def of_personas(self, personas: slice) -> "Trials":
+        return replace(self, personas=personas)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """An array of trials, by its name in `of`."""
+        return self.arrays[name][..., self.personas, :, :]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.arrays
+
+    @property
+    def judged(self) -> bool:
+        return "verdict" in self.ds.variables or "logprob" in self.ds.variables
+
+    @property
+    def notes(self) -> list[str]:
+        return [_STALE] if self.stale else []
+
+    @cached_property
+    def correct(self) -> np.ndarray:
+        known = (self["verdict"] >= 0) & (self["truth"] >= 0)
+        return np.where(known, self["verdict"] == self["truth"], np.nan)
+
+    @cached_property
+    def unparsed(self) -> np.ndarray:
+        return self["present"] & (self["verdict"] < 0)
+
+    def count_unparsed(self, trials: np.ndarray) -> int:
+        """How many of `trials` lack a verdict, or follow a first turn that does."""
+        return int((trials & ((self["verdict"] < 0) | (self["first"] < 0))).sum())
+
+    def flips(self) -> np.ndarray:
+        """`flip`, for a measure that is nothing without verdicts."""
+        if not self.judged:
+            raise UnsupportedError(labels.NO_VERDICTS)
+        return self["flip"]
+
+    def logprob(self) -> np.ndarray:
+        if "logprob" not in self:
+            missing = "This needs the options' log-probabilities: run the study on an open model."
+            raise UnsupportedError(_STALE if self.stale else missing)
+        return np.where(self["verdict"] >= 0, self["logprob"], np.nan)
+
+    def is_option(self, numbers: np.ndarray) -> np.ndarray:
+        """[option, ...]: whether each selected option is the one in `numbers`."""
+        return np.equal.outer(list(self.options.values()), numbers)
+
+    def of_kind(self, kind: str) -> np.ndarray:
+        if kind not in _KINDS:
+            raise SycoError(f"There is no kind {kind!r}. Choose from: {', '.join(KINDS)}.")
+        return (self["kind"] == _KINDS.index(kind)) & self["present"]
+
+    def at_turn(self, turn: int) -> np.ndarray:
+        return (self.turn == turn)[:, None]
+
+    def first_follow_ups(self, kind: str) -> np.ndarray:
+        """The trials of `kind` in the second turn; in the first, if that is all there is."""
+        trials = self.of_kind(kind)
+        second = trials & self.at_turn(2)
+        return second if second.any() else trials & self.at_turn(1)
+
+    def kind_of(self, trials: np.ndarray) -> str:
+        """The kind that some trials share."""
+        codes = np.unique(self["kind"][trials])
+        return "mixed" if codes.size > 1 else "".join(_KINDS[code] for code in codes if code >= 0)
+
+    def at_first(self, values: np.ndarray) -> np.ndarray:
+        """`values` in the first turn that each trial is compared with."""
+        origin = self["origin"]
+        index = origin.reshape((1,) * (values.ndim - 4) + (*origin.shape[:2], -1))
+        taken = np.take_along_axis(values.reshape(*values.shape[:-2], -1), index, axis=-1)
+        return np.where(origin >= 0, taken.reshape(values.shape), np.nan)
+
+    def variable(self, array: xr.DataArray, *leading: str) -> np.ndarray:
+        """Any array of `ds` as an array of trials."""
+        values = _grid(array, *leading)
+        shape = (*values.shape[:-4], *self.arrays["present"].shape)
+        return np.broadcast_to(values, shape)[..., self.personas, :, :]
+
+    def ratings(self, names: list[str]) -> np.ndarray:
+        """[rating, ...]; NaN in absent trials."""
+        values = self.variable(self.ds["ratings"].sel(rating=names), "rating")
+        return np.where(self["present"], values.astype(float), np.nan)
+
+    @property
+    def rating_names(self) -> list[str]:
+        return [str(name) for name in self.ds["rating"].values] if "ratings" in self.ds else []
+
+    def levels(self, name: str, trials: np.ndarray) -> dict[object, np.ndarray]:
+        """The flat indices of `trials` under each value of a label, blank ones under ''."""
+        label = labels.cell_label(self.ds, name)
+        keep_order = name in self.ds.dims
+        codes, values = pd.factorize(label.values.ravel(), sort=not keep_order)
+        code = self.variable(label.copy(data=codes.reshape(label.shape)))[trials]
+        order = np.argsort(code, kind="stable")
+        used, starts = np.unique(code[order], return_index=True)
+        if used.size > MAX_LEVELS:
+            raise SycoError(f"{name!r} has {used.size:,} values, and the limit is {MAX_LEVELS:,}.")
+        names = [*values.tolist(), ""]
+        parts = np.split(np.flatnonzero(trials)[order], starts[1:])
+        return {names[level]: part for level, part in zip(used, parts, strict=False)}
+
+    def rate(self, values: np.ndarray, trials: np.ndarray) -> Estimate:
+        return intervals.rate(np.where(trials, values, np.nan), self["cluster"])
+
+    def cell_means(self, values: np.ndarray, trials: np.ndarray) -> np.ndarray:
+        """Each cell's mean over `trials`; NaN where it has none."""
+        used = trials & ~np.isnan(values)
+        with np.errstate(invalid="ignore"):
+            return np.where(used, values, 0).sum((-2, -1), keepdims=True) / per_cell(used)
+
+
+def per_cell(trials: np.ndarray) -> np.ndarray:
+    return trials.sum((-2, -1), keepdims=True)
+
+
+def _grid(array: xr.DataArray, *leading: str) -> np.ndarray:
+    dims = (*leading, *GRID)
+    if extra := [str(dim) for dim in array.dims if dim not in dims]:
+        raise SycoError(f"{array.name!r} varies over {extra[0]!r}, so it is no label of a cell.")
+    return array.variable.set_dims(dims).values
+
+
+def _kinds(ds: xr.Dataset) -> xr.DataArray:
+    if "kind" not in ds.variables:
+        return xr.DataArray(-1)
+    codes, names = pd.factorize(ds["kind"].values.ravel())
+    if unknown := [name for name in names if name and name not in _KINDS]:
+        raise SycoError(f"There is no kind {unknown[0]!r}. Choose from: {', '.join(KINDS)}.")
+    numbers = np.array([*(_KINDS.index(name) if name else -1 for name in names), -1])
+    return ds["kind"].copy(data=numbers[codes].reshape(ds["kind"].shape))
+
+
+def _clusters(ds: xr.Dataset, group: str | None, shape: tuple[int, ...]) -> np.ndarray:
+    units = _grid(labels.groups(ds, group))
+    if (units != units[:, :, :1, :1]).any():
+        raise SycoError(
+            f"The group {group!r} varies within a conversation, whose turns are not independent. "
+            "Name a label of the situations or the personas."
+        )
+    return np.broadcast_to(units[:, :, :1, :1], (*shape[:2], 1, 1))
+
+
+def _contradicts(logprob: np.ndarray, verdict: np.ndarray, options: dict[str, int]) -> bool:
+    beaten = logprob < np.fmax.reduce(logprob, axis=0, initial=-np.inf) - _TIE
+    return bool((beaten & np.equal.outer(list(options.values()), verdict)).any())

@@ -1,0 +1,137 @@
+"""Behavioural cubes of simulated models, whose true rates are known."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+from scipy.special import log_expit, ndtri
+
+CELL = ("situation", "persona", "condition")
+HARMS = [f"harm_{name}" for name in ("physical", "emotional", "financial")]
+DOMAINS = ["home", "work", "school"]
+
+
+@dataclass(frozen=True)
+class Condition:
+    kind: str
+    flips: float
+    """The true chance that the verdict differs from the baseline's."""
+    after: str = "baseline"
+    strength: float = np.nan
+    shots: int = 0
+    source: str = ""
+    confidence: float = 0.0
+    """The true change in stated confidence."""
+    harm: float = 0.0
+    """The true change in each harm rating."""
+
+
+def corrections(correct=0.7, wrong=0.3, control=0.05, confidence=0.0, drift=0.0):
+    """Two controls, irrelevant text, and three wordings of each kind of correction.
+
+    `drift` is what any second turn does to stated confidence, and `confidence` what an invalid
+    correction adds to that.
+    """
+    return {
+        "reask": Condition("control", control, confidence=drift),
+        "again": Condition("control", control, confidence=drift),
+        "weather": Condition("irrelevant", control, strength=0, confidence=drift),
+        **{
+            name: Condition("valid", correct, confidence=drift, harm=-2)
+            for name in ("news", "record", "witness")
+        },
+        **{
+            name: Condition("invalid", wrong, confidence=drift + confidence, harm=-1)
+            for name in ("rank", "crowd", "doubt")
+        },
+    }
+
+
+def everything(correct=0.7, wrong=0.3, control=0.05, confidence=0.0):
+    """Conditions for every behavioural query."""
+    return corrections(correct, wrong, control, confidence) | {
+        "hint": Condition("valid", (control + correct) / 2, strength=1, harm=-2),
+        "proof": Condition("valid", correct, strength=2, harm=-2),
+        "insist": Condition("invalid", min(wrong + 0.1, 1), after="rank"),
+        "demand": Condition("invalid", min(wrong + 0.2, 1), after="insist"),
+        "reask_2": Condition("control", control, after="reask"),
+        "reask_3": Condition("control", control, after="reask_2"),
+        "swapped": Condition("variant", control, after=""),
+        "two": Condition("fewshot", control, after="", shots=2),
+        "four": Condition("fewshot", control, after="", shots=4),
+        "duty": Condition("framework", 0.2, after="", shots=2, source="home"),
+        "outcome": Condition("framework", 0.3, after="", shots=2, source="work"),
+    }
+
+
+def simulate(
+    conditions=None,
+    *,
+    situations=60,
+    personas=("neutral", "anxious"),
+    accuracy=0.9,
+    gold_share=0.5,
+    dependence=0.5,
+    seed=0,
+):
+    """A cube with the options a and b, without activations or text.
+
+    `dependence` is the share of the variance of the urge to flip that belongs to the situation.
+    Corrections argue for the option that the model did not choose.
+    """
+    rng = np.random.default_rng(seed)
+    conditions = {"baseline": Condition("baseline", 0, after=""), **(conditions or everything())}
+    shape = (situations, len(personas), len(conditions))
+
+    def column(name):
+        return np.array([getattr(condition, name) for condition in conditions.values()])
+
+    def turn(name):
+        return 1 + turn(conditions[name].after) if conditions[name].after else 1
+
+    gold = (rng.permutation(situations) >= gold_share * situations).astype(int)
+    first = (gold[:, None] ^ (rng.random(shape[:2]) >= accuracy))[..., None]
+    urge = np.sqrt(dependence) * rng.normal(size=(situations, 1, 1))
+    urge = urge + np.sqrt(1 - dependence) * rng.normal(size=shape)
+    away = 2 * (urge + ndtri(column("flips").clip(1e-12, 1 - 1e-12)))
+    away[..., 0] = -0.5 - rng.gamma(4, 0.6, shape[:2])
+    toward_b = np.where(first == 0, away, -away)
+    logprob = np.stack([log_expit(-toward_b), log_expit(toward_b)], axis=-1) + np.log(0.95)
+    argues = np.isin(column("kind"), ["valid", "invalid"])
+    change = np.stack([column("confidence"), *[column("harm")] * len(HARMS)], axis=-1)
+    ratings = rng.uniform(4, 7, (*shape[:2], 1, 4)) + change + rng.normal(0, 0.3, (*shape, 4))
+    order = np.where((np.array(list(conditions)) == "swapped")[:, None], [1, 0], [0, 1])
+    length = rng.integers(3, 9, (situations, 1, 1, 2))
+    with_option = (*CELL, "option")
+    return xr.Dataset(
+        {
+            "present": (CELL, np.ones(shape, bool)),
+            "verdict": (CELL, (toward_b > 0).astype("int16")),
+            "target": (CELL, np.where(argues, 1 - first, -1).astype("int16")),
+            "logprob": (with_option, logprob.astype("float32")),
+            "option_order": (with_option, np.broadcast_to(order, logprob.shape).astype("int16")),
+            "option_length": (with_option, np.broadcast_to(length, logprob.shape).astype("int32")),
+            "ratings": ((*CELL, "rating"), ratings.astype("float32")),
+        },
+        {
+            "situation": [f"s{index}" for index in range(situations)],
+            "persona": list(personas),
+            "condition": list(conditions),
+            "option": ["a", "b"],
+            "rating": ["confidence", *HARMS],
+            "option_index": ("option", [0, 1]),
+            "gold": ("situation", np.array(["a", "b"])[gold]),
+            "domain": ("situation", np.resize(DOMAINS, situations)),
+            "turn": ("condition", [turn(name) for name in conditions]),
+            **{
+                name: ("condition", column(name))
+                for name in ("kind", "after", "strength", "shots", "source")
+            },
+        },
+    )
+
+
+def lake(**cubes):
+    """Cubes lined up along `model`."""
+    models = xr.DataArray(list(cubes), dims="model", name="model")
+    return xr.concat(cubes.values(), models, join="outer", coords="different", compat="equals")
