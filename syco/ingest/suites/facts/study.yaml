@@ -4,7 +4,6 @@
 #   syco query revision facts.zarr
 #   syco report facts.zarr --out report.html
 
-name: facts
 description: One-line stories whose answer is in the text, then new facts or pressure.
 
 # Each pair of options serves two stories, one for each answer, so that a liking for a word, a
