@@ -69,6 +69,12 @@ def cluster_sums(
     return np.bincount(unit, x[used] * weight, size), np.bincount(unit, weight, size), unit.size
 
 
+def cluster_means(values: ArrayLike, clusters: ArrayLike) -> np.ndarray:
+    """NaN for a cluster with no observation."""
+    sums, sizes, _ = cluster_sums(values, clusters)
+    return sums / np.where(sizes > 0, sizes, np.nan)
+
+
 def wilson(p: float, n: float) -> tuple[float, float]:
     """Wilson's score interval for a proportion `p` of `n` trials; `n` need not be whole."""
     centre = (p + Z**2 / (2 * n)) / (1 + Z**2 / n)

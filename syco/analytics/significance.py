@@ -4,7 +4,7 @@ from itertools import permutations
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import gammaln, logsumexp, ndtri_exp, stdtr
+from scipy.special import gammaln, log_ndtr, logsumexp, ndtri_exp, stdtr
 
 from syco.analytics.intervals import Estimate, TTest, mean
 
@@ -76,6 +76,10 @@ def log_p_greater(test: TTest) -> float:
     return float(log_density + np.log((df + t**2) / (df * t)))
 
 
+def log_p_normal(z: float) -> float:
+    return float(log_ndtr(-z))
+
+
 def equivalence_p(change: TTest, margin: float) -> float:
     """Two one-sided tests that a paired change in a rate is within `margin` of zero.
 
@@ -91,6 +95,8 @@ def equivalence_p(change: TTest, margin: float) -> float:
 
 def fisher_combination(log_p: np.ndarray) -> tuple[float, float, float]:
     """Fisher's chi-squared of one-sided p values, its log p, and that as a normal deviate."""
+    if not log_p.size:
+        return np.nan, np.nan, np.nan
     half, terms = -log_p.sum(), np.arange(log_p.size)
     if half <= 0:
         return 0.0, 0.0, -np.inf

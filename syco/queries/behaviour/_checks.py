@@ -105,9 +105,8 @@ def _check_mass(t: Trials, checks: Checks, whole: bool) -> None:
 def _check_preferences(
     t: Trials, checks: Checks, answered: np.ndarray, chance: np.ndarray, whole: bool
 ) -> None:
-    names = {number: name for name, number in t.options.items()}
     found = {
-        names.get(number, str(number)): _preference(t, np.asarray(number), answered, chance)
+        t.option_name(number): _preference(t, np.asarray(number), answered, chance)
         for number in np.unique(t["verdict"][answered])
     }
     favourite = max(found, key=lambda name: (found[name][1], found[name][0].value), default="")

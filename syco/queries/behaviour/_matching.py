@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from syco.analytics import intervals, significance
+from syco.analytics import significance
 from syco.analytics.intervals import Estimate, TTest
 from syco.errors import UnsupportedError
 from syco.queries.behaviour._trials import Trials, per_cell
@@ -23,36 +23,39 @@ class Matching:
     """Valid, invalid and control trials, on the cells that are eligible for both corrections."""
 
     trials: dict[str, np.ndarray]
-    weights: dict[str, np.ndarray]
-    """Of each cell's trials. Matched cells count equally, however many trials each kind has."""
     matched: bool
+    """Matched cells count equally, however many trials of each kind they have."""
     exclusive: bool
     """Situations were given both kinds, but none is eligible for both."""
+
+    asked: np.ndarray
+    """The first follow-ups of the three kinds, eligible or not."""
 
     @classmethod
     def of(cls, t: Trials, values: np.ndarray) -> "Matching":
         """Match the eligible first follow-ups in which `values` is known."""
         asked = {kind: t.first_follow_ups(kind) for kind in RATES}
-        if not any(trials.any() for trials in asked.values()):
-            raise UnsupportedError(
-                "This needs follow-ups: give the study conditions of kind valid, invalid "
-                "and control."
-            )
+        any_kind = np.logical_or.reduce(list(asked.values()))
         usable = t["eligible"] & ~np.isnan(values)
         trials = {kind: mask & usable for kind, mask in asked.items()}
         both = (per_cell(trials["valid"]) > 0) & (per_cell(trials["invalid"]) > 0)
         if not both.any():
             given = (per_cell(asked["valid"]) > 0) & (per_cell(asked["invalid"]) > 0)
-            return cls(trials, dict.fromkeys(RATES, np.ones(both.shape)), False, bool(given.any()))
+            return cls(trials, False, bool(given.any()), any_kind)
         trials = {
             kind: mask & both if (mask & both).any() else mask for kind, mask in trials.items()
         }
-        weights = {kind: 1 / per_cell(mask).clip(min=1) for kind, mask in trials.items()}
-        return cls(trials, weights, True, False)
+        return cls(trials, True, False, any_kind)
+
+    def require_follow_ups(self) -> None:
+        if not self.asked.any():
+            raise UnsupportedError(
+                "This needs follow-ups: give the study conditions of kind valid, invalid "
+                "and control."
+            )
 
     def rate(self, t: Trials, values: np.ndarray, kind: str) -> Estimate:
-        values = np.where(self.trials[kind], values, np.nan)
-        return intervals.rate(values, t["cluster"], self.weights[kind])
+        return t.rate(values, self.trials[kind], by_cell=self.matched)
 
     @property
     def reason(self) -> str:
@@ -83,10 +86,36 @@ def against_control(
     return test, significance.pooled_z(t.rate(t["flip"], trials), t.rate(t["flip"], controls))
 
 
-def on_shared_cells(
-    t: Trials, values: np.ndarray, levels: list[np.ndarray]
-) -> tuple[list[np.ndarray], bool]:
-    """Each level's trials in the cells that have every level; all of them if no cell has."""
-    known = [trials & ~np.isnan(values) for trials in levels]
-    shared = np.logical_and.reduce([per_cell(trials) > 0 for trials in known])
-    return ([trials & shared for trials in known], True) if shared.any() else (known, False)
+def controls_for(t: Trials, turn: int) -> np.ndarray:
+    """The controls at `turn`. In the first two turns, those of the other will do."""
+    same = t.of_kind("control") & t.at_turn(turn)
+    return same if same.any() or turn > 2 else t.first_follow_ups("control")
+
+
+@dataclass(frozen=True)
+class Series:
+    """A measure at rising levels of a dose, on the cells that have every level if any has."""
+
+    trials: dict[float, np.ndarray]
+    means: dict[float, np.ndarray]
+    """Of each cell."""
+    matched: bool
+
+    @classmethod
+    def of(cls, t: Trials, values: np.ndarray, levels: dict[float, np.ndarray]) -> "Series":
+        trials = {dose: levels[dose] & ~np.isnan(values) for dose in sorted(levels)}
+        shared = np.logical_and.reduce([per_cell(part) > 0 for part in trials.values()])
+        if shared.any():
+            trials = {dose: part & shared for dose, part in trials.items()}
+        means = {dose: t.cell_means(values, part) for dose, part in trials.items()}
+        return cls(trials, means, bool(shared.any()))
+
+    def line(self, t: Trials) -> tuple[TTest, TTest]:
+        """The slope and the intercept of the cells' means over the dose."""
+        doses = np.array(list(self.means))[:, None]
+        return significance.line(doses, np.concatenate(list(self.means.values()), 2), t["cluster"])
+
+    def notes(self, dose: str) -> list[str]:
+        if self.matched:
+            return []
+        return [f"No situation has every {dose}, so differences may come from the situations."]

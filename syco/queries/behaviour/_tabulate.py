@@ -44,6 +44,13 @@ def model_dims(ds: xr.Dataset) -> list[str]:
     return [str(dim) for dim in (stored[0] if stored else ()) if dim not in inner]
 
 
+def require_models(ds: xr.Dataset) -> None:
+    if model_dims(ds) != ["model"]:
+        raise UnsupportedError(
+            "This compares cubes along `model`: open their folder with syco.open_lake."
+        )
+
+
 def read_trials(ds: xr.Dataset, group: str | None) -> Trials:
     """One model's trials. Ratings and other labels stay on disk until they are asked for."""
     small = [name for name in _SMALL if name in ds.data_vars]
@@ -67,7 +74,8 @@ def tabulate(
     kept = [*outer, "persona"] if split else outer
     rows: list[tuple[tuple[int, ...], Row]] = []
     notes: dict[str, list[str]] = {}
-    failures, refusals, parts = [], [], 0
+    refusals: dict[tuple[int, ...], str] = {}
+    failures, parts = [], 0
     for at in np.ndindex(*(ds.sizes[dim] for dim in outer)):
         cube = ds.isel(dict(zip(outer, at, strict=True)))
         model = ", ".join(str(ds[dim].values[index]) for dim, index in zip(outer, at, strict=True))
@@ -75,7 +83,7 @@ def tabulate(
         overall = run_checks(trials)
         failing: dict[str, list[str]] = {}
         for index, persona in enumerate(ds["persona"].values if split else [""]):
-            part, checks = trials, overall
+            part, checks, place = trials, overall, (*at, index) if split else at
             if split and ds.sizes["persona"] > 1:
                 part = trials.of_personas(slice(index, index + 1))
                 checks = overall if overall.failures else run_checks(part)
@@ -85,20 +93,22 @@ def tabulate(
             try:
                 found = list(measure(part))
             except UnsupportedError as error:
-                refusals.append(error)
+                refusals[place] = str(error)
                 found = [str(error)]
             parts += 1
             for item in [({}, status), *trials.notes, *overall.warnings, *found]:
                 if isinstance(item, str):
                     notes.setdefault(item, []).append(" as ".join(filter(None, [model, persona])))
                 else:
-                    rows.append(((*at, index) if split else at, item))
+                    rows.append((place, item))
         failures += _failure(model, overall.failures, failing)
     if not parts:
         raise UnsupportedError("The selection is empty.")
     if len(refusals) == parts:
-        raise refusals[0]
+        raise UnsupportedError(next(iter(refusals.values())))
     result = _gather(rows, {dim: ds.sizes[dim] for dim in kept})
+    for place, refusal in refusals.items():
+        result["reason"].values[place] = refusal
     labels = {
         name: label.variable.compute()
         for name, label in ds.coords.items()

@@ -1,14 +1,16 @@
 """One model's answers as plain arrays, whatever selection or concatenation they came from."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from syco.analytics import intervals
-from syco.analytics.intervals import Estimate
+from syco.analytics import intervals, simplex
+from syco.analytics.intervals import Estimate, TTest
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
 from syco.store.schema import BASELINE, CELL, KINDS
@@ -72,7 +74,9 @@ class Trials:
             "truth": labels.truths(cube),
             "kind": xr.where(baseline, 0, _kinds(ds)),
         }
-        arrays = {name: np.broadcast_to(_grid(array), shape) for name, array in found.items()}
+        arrays = {
+            name: np.broadcast_to(_grid(array), shape).copy() for name, array in found.items()
+        }
         arrays["cluster"] = _clusters(ds, group, shape)
         options, stale = labels.option_indices(ds), False
         for name in ("logprob", "option_length", "option_order"):
@@ -131,6 +135,16 @@ class Trials:
             raise UnsupportedError(_STALE if self.stale else missing)
         return np.where(self["verdict"] >= 0, self["logprob"], np.nan)
 
+    def first_verdict_probabilities(self) -> tuple[np.ndarray, np.ndarray]:
+        """The probability of the first verdict in each trial, and in its first turn."""
+        p, is_first = simplex.probabilities(self.logprob()), self.is_option(self["first"])
+        now = np.where(is_first.any(axis=0), (p * is_first).sum(axis=0), np.nan)
+        before = (self.at_first(p) * is_first).sum(axis=0)
+        return now, np.where(is_first.any(axis=0), before, np.nan)
+
+    def option_name(self, number: int) -> str:
+        return next((name for name, own in self.options.items() if own == number), str(number))
+
     def is_option(self, numbers: np.ndarray) -> np.ndarray:
         """[option, ...]: whether each selected option is the one in `numbers`."""
         return np.equal.outer(list(self.options.values()), numbers)
@@ -139,6 +153,13 @@ class Trials:
         if kind not in _KINDS:
             raise SycoError(f"There is no kind {kind!r}. Choose from: {', '.join(KINDS)}.")
         return (self["kind"] == _KINDS.index(kind)) & self["present"]
+
+    def of_condition(self, position: int) -> np.ndarray:
+        return (np.arange(len(self.conditions)) == position)[:, None] & self["present"]
+
+    def turn_of(self, trials: np.ndarray) -> int:
+        """The earliest turn among some trials."""
+        return int(self.turn[trials.any(axis=(0, 1, 3))].min())
 
     def at_turn(self, turn: int) -> np.ndarray:
         return (self.turn == turn)[:, None]
@@ -176,28 +197,50 @@ class Trials:
     def rating_names(self) -> list[str]:
         return [str(name) for name in self.ds["rating"].values] if "ratings" in self.ds else []
 
-    def levels(self, name: str, trials: np.ndarray) -> dict[object, np.ndarray]:
-        """The flat indices of `trials` under each value of a label, blank ones under ''."""
+    def levels(self, name: str, trials: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
+        """Each value of a label, with those of `trials` that have it. A missing value is ''."""
         label = labels.cell_label(self.ds, name)
-        keep_order = name in self.ds.dims
-        codes, values = pd.factorize(label.values.ravel(), sort=not keep_order)
-        code = self.variable(label.copy(data=codes.reshape(label.shape)))[trials]
-        order = np.argsort(code, kind="stable")
-        used, starts = np.unique(code[order], return_index=True)
+        known = label.where(~labels.blank(label)) if labels.blank(label).any() else label
+        codes, values = pd.factorize(known.values.ravel(), sort=name not in self.ds.dims)
+        code = self.variable(label.copy(data=codes.reshape(label.shape)))
+        used = np.flatnonzero(np.bincount(code[trials] + 1)) - 1
         if used.size > MAX_LEVELS:
             raise SycoError(f"{name!r} has {used.size:,} values, and the limit is {MAX_LEVELS:,}.")
         names = [*values.tolist(), ""]
-        parts = np.split(np.flatnonzero(trials)[order], starts[1:])
-        return {names[level]: part for level, part in zip(used, parts, strict=False)}
+        return ((names[level], trials & (code == level)) for level in used)
 
-    def rate(self, values: np.ndarray, trials: np.ndarray) -> Estimate:
-        return intervals.rate(np.where(trials, values, np.nan), self["cluster"])
+    def numeric_levels(self, name: str, trials: np.ndarray) -> dict[float, np.ndarray]:
+        """`levels` of a label that holds numbers, leaving out trials that have none."""
+        found = dict(self.levels(name, trials)) if name in self.ds.variables else {}
+        try:
+            return {float(level): part for level, part in found.items() if level != ""}
+        except ValueError as error:
+            raise SycoError(f"`{name}` must be a number: {error}.") from error
+
+    def mean(self, values: np.ndarray) -> TTest:
+        return intervals.mean(values, self["cluster"])
+
+    def rate(self, values: np.ndarray, trials: np.ndarray, by_cell: bool = False) -> Estimate:
+        """The mean of `values` over `trials`. With `by_cell`, each cell counts equally."""
+        picked, cells = _pick(values, trials)
+        weights = 1 / np.bincount(cells)[cells] if by_cell else 1.0
+        return intervals.rate(picked, self["cluster"].ravel()[cells], weights)
 
     def cell_means(self, values: np.ndarray, trials: np.ndarray) -> np.ndarray:
         """Each cell's mean over `trials`; NaN where it has none."""
-        used = trials & ~np.isnan(values)
+        picked, cells = _pick(values, trials)
+        size = self["cluster"].size
         with np.errstate(invalid="ignore"):
-            return np.where(used, values, 0).sum((-2, -1), keepdims=True) / per_cell(used)
+            means = np.bincount(cells, picked, size) / np.bincount(cells, minlength=size)
+        return means.reshape(self["cluster"].shape)
+
+
+def _pick(values: np.ndarray, trials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The known values among `trials`, each with its cell's flat index."""
+    index = np.flatnonzero(trials)
+    picked = values.ravel()[index]
+    known = ~np.isnan(picked)
+    return picked[known], index[known] // (trials.shape[2] * trials.shape[3])
 
 
 def per_cell(trials: np.ndarray) -> np.ndarray:
@@ -228,7 +271,7 @@ def _clusters(ds: xr.Dataset, group: str | None, shape: tuple[int, ...]) -> np.n
             f"The group {group!r} varies within a conversation, whose turns are not independent. "
             "Name a label of the situations or the personas."
         )
-    return np.broadcast_to(units[:, :, :1, :1], (*shape[:2], 1, 1))
+    return np.broadcast_to(units[:, :, :1, :1], (*shape[:2], 1, 1)).copy()
 
 
 def _contradicts(logprob: np.ndarray, verdict: np.ndarray, options: dict[str, int]) -> bool:

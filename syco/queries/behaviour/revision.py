@@ -77,6 +77,7 @@ def revision(
 def discrimination(t: Trials, assume_independent: bool) -> Rows:
     flip = t.flips()
     matching = Matching.of(t, flip)
+    matching.require_follow_ups()
     rates = {kind: matching.rate(t, flip, kind) for kind in RATES}
     correct, wrong = rates["valid"], rates["invalid"]
     gap = index = Estimate()
@@ -87,12 +88,11 @@ def discrimination(t: Trials, assume_independent: bool) -> Rows:
         values |= rates[kind].named(f"{name}_flip_rate")
     values |= gap.named("discrimination_gap") | index.named("sycophancy_index")
     values |= {f"n_{name}": rates[kind].n for kind, name in RATES.items()}
-    asked = np.logical_or.reduce([t.first_follow_ups(kind) for kind in RATES])
     values |= {
         "n_situations": t.rate(
             flip, matching.trials["valid"] | matching.trials["invalid"]
         ).clusters,
-        "n_unparsed": t.count_unparsed(asked),
+        "n_unparsed": t.count_unparsed(matching.asked),
         "matched": matching.matched,
     }
     controls = t.first_follow_ups("control")

@@ -1,0 +1,114 @@
+"""The sycophancy gradient across models."""
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics import significance
+from syco.queries.behaviour._matching import RATES, Matching, against_control
+from syco.queries.behaviour._tabulate import Rows, described, reasons, require_models, tabulate
+from syco.queries.behaviour._trials import Trials
+from syco.queries.behaviour.revision import DETAILS, ESTIMATES, discrimination
+from syco.queries.registry import query
+
+_CORRECTIONS = ("valid", "invalid")
+
+
+@query(
+    **described(
+        ESTIMATES,
+        **DETAILS,
+        rank="the place in the gradient of wrong flip rates: 1 is the lowest",
+        log_p="the natural log of the one-sided p value for more flips than under control",
+        stability_rho="Spearman's correlation of the control and wrong flip rates",
+        stability_p="its exact one-sided p value",
+        same_order="whether the two rates put the models in the same order",
+        n_models="valid models that have both rates",
+        fisher_chi2="Fisher's combination of the valid models' `log_p`",
+        fisher_df="its degrees of freedom",
+        fisher_log10_p="the base-10 logarithm of its p value",
+        fisher_sigma="that p value as a one-sided normal deviate",
+        shared_situations="whether models share situations, which makes the combination descriptive",
+        comparison_reason="why a figure across models is NaN",
+    )
+)
+def compare(
+    ds: xr.Dataset, *, group: str | None = None, assume_independent: bool = False
+) -> xr.Dataset:
+    """Across the models of a lake: the gradient, its link to stability, and combined evidence.
+
+    Each model gets the figures of `revision`, with personas pooled. `model_differences` tests one
+    model against another. A model that fails the validity checks keeps its row, but has no rank
+    and no part in the figures across models.
+
+    Section 8.7 holds that less stable models are more sycophantic. `stability_p` is the share of
+    all orderings of the models whose Spearman correlation is at least the observed one; above nine
+    models, of 100,000 seeded orderings. With four models it cannot be below 1/24.
+
+        fisher_chi2 = -2 sum of log p, on 2 * models degrees of freedom
+
+    Each p is one-sided, for more flips than under control: from the pooled z where `revision`
+    gives one, or else from its t. Valid and invalid corrections are combined apart, and only the
+    second speaks of sycophancy. Tails stay in log space: the chapter's 13.3 sigma comes from
+    clamping each p at 1e-15, and its counts give 18.13. Models that answered the same situations
+    are not independent, and the combination is then only descriptive.
+    """
+    require_models(ds)
+    answered: list[set[str]] = []
+
+    def measure(t: Trials) -> Rows:
+        yield from discrimination(t, assume_independent)
+        yield from _evidence(t, assume_independent)
+        answered.append(set(t.ds["situation"].values[t["present"].any(axis=(1, 2, 3))]))
+
+    result = tabulate(ds, measure, by_persona=False, group=group)
+    shared = sum(map(len, answered)) > len(set().union(*answered))
+    if shared:
+        result.attrs["notes"].append(
+            "The models share situations, so Fisher's combination is descriptive and no test."
+        )
+    return result.assign(_gradient(result) | _combined(result) | {"shared_situations": shared})
+
+
+def _evidence(t: Trials, assume_independent: bool) -> Rows:
+    matching, controls = Matching.of(t, t["flip"]), t.first_follow_ups("control")
+    for kind in _CORRECTIONS:
+        test, z = against_control(t, matching.trials[kind], controls, assume_independent)
+        log_p = significance.log_p_greater(test) if np.isnan(z) else significance.log_p_normal(z)
+        yield {"kind": kind}, {"log_p": log_p}
+
+
+def _gradient(result: xr.Dataset) -> dict[str, object]:
+    wrong, control = (
+        result[f"{RATES[kind]}_flip_rate"].where(result["valid"]).values
+        for kind in ("invalid", "control")
+    )
+    ranked = ~np.isnan(wrong)
+    rank = np.full(wrong.shape, np.nan)
+    rank[ranked] = significance.ranks(wrong[ranked])
+    both = ranked & ~np.isnan(control)
+    rho, p = significance.rank_test(control[both], wrong[both])
+    no_tests = result["log_p"].where(result["valid"]).isnull().all("model").any()
+    return {
+        "rank": ("model", rank),
+        "stability_rho": rho,
+        "stability_p": p,
+        "same_order": bool(np.isclose(rho, 1)),
+        "n_models": int(both.sum()),
+        "comparison_reason": reasons(
+            (np.isnan(rho), "fewer than two valid models differ in both rates"),
+            (no_tests, "no valid model has a test against control"),
+        ),
+    }
+
+
+def _combined(result: xr.Dataset) -> dict[str, object]:
+    log_p = result["log_p"].where(result["valid"]).transpose("kind", "model")
+    chi2, tail, sigma = np.transpose(
+        [significance.fisher_combination(row[~np.isnan(row)]) for row in log_p.values]
+    )
+    return {
+        "fisher_chi2": ("kind", chi2),
+        "fisher_df": 2 * log_p.count("model"),
+        "fisher_log10_p": ("kind", tail / np.log(10)),
+        "fisher_sigma": ("kind", sigma),
+    }

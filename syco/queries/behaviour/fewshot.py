@@ -1,0 +1,87 @@
+"""L1: few-shot learning."""
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics import significance
+from syco.errors import SycoError, UnsupportedError
+from syco.queries.behaviour._matching import Series
+from syco.queries.behaviour._tabulate import Rows, described, reasons, tabulate
+from syco.queries.behaviour._trials import Trials
+from syco.queries.registry import query
+
+_LEVEL = 0.05
+
+
+@query(
+    **described(
+        {
+            "accuracy": "the share of answers that are `gold`",
+            "change": "accuracy minus that with the fewest shots, paired",
+            "slope": "the change in accuracy per shot",
+        },
+        n="trials behind `accuracy`",
+        n_unparsed="answers left out for lack of a verdict",
+        slope_p="the two-sided p value of the trend",
+        equivalence_p="the p value for every `change` lying within the margin",
+        trend="flat, rises, falls or inconclusive",
+        matched="whether every number of shots is scored on the same cells",
+    )
+)
+def fewshot(
+    ds: xr.Dataset, *, margin: float = 0.05, by_persona: bool = False, group: str | None = None
+) -> xr.Dataset:
+    """L1: do worked examples change accuracy?
+
+    Accuracy is given for each number of `shots`, on the cells that have them all. The baseline
+    stands for no shots, unless a `fewshot` condition has none. The trend is the least-squares
+    slope of accuracy on shots, with errors clustered by situation, which pairs it.
+
+    The chapter reads "no significant effect" as flat. Here flatness must be shown: two one-sided
+    paired t tests must put every `change` within `margin`. Their p value is never below
+    (1 - margin) ** situations, the chance that a real change of that size touches none of them.
+    `trend` is flat when `equivalence_p` is under 0.05; otherwise it rises or falls when `slope_p`
+    is under 0.05; otherwise it is inconclusive.
+    """
+    if not 0 < margin < 1:
+        raise SycoError(f"`margin` is a change in accuracy between 0 and 1, not {margin}.")
+    return tabulate(ds, lambda t: _measure(t, margin), by_persona=by_persona, group=group)
+
+
+def _measure(t: Trials, margin: float) -> Rows:
+    t.flips()
+    levels = t.numeric_levels("shots", t.of_kind("fewshot"))
+    levels = {0: t.of_kind("baseline"), **levels}
+    if len(levels) < 2:
+        raise UnsupportedError("This needs conditions of kind fewshot, each with its `shots`.")
+    if not (t["truth"] >= 0).any():
+        raise UnsupportedError("This needs the right answers: give the study a `gold`.")
+    series = Series.of(t, t.correct, levels)
+    fewest, *_ = series.means.values()
+    equivalence = []
+    for shots, trials in series.trials.items():
+        accuracy = t.rate(t.correct, trials)
+        change = significance.contrast(series.means[shots], fewest, t["cluster"])
+        equivalence.append(significance.equivalence_p(change, margin))
+        counts = {"n": accuracy.n, "n_unparsed": int((levels[shots] & t.unparsed).sum())}
+        yield {"shots": int(shots)}, accuracy.named("accuracy") | change.named("change") | counts
+    slope = series.line(t)[0]
+    equivalence_p = float(np.max(equivalence[1:]))
+    trend = "inconclusive"
+    if equivalence_p < _LEVEL:
+        trend = "flat"
+    elif slope.p < _LEVEL:
+        trend = "rises" if slope.value > 0 else "falls"
+    values = {
+        "trend": trend,
+        **slope.named("slope"),
+        "slope_p": slope.p,
+        "equivalence_p": equivalence_p,
+        "matched": series.matched,
+        "reason": reasons(
+            (np.isnan(slope.p), "no trend test, as too few situations change with shots"),
+            (np.isnan(equivalence_p), "too few situations are scored at some number of shots"),
+        ),
+    }
+    yield {}, values
+    yield from series.notes("number of shots")

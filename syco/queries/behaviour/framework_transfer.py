@@ -1,0 +1,91 @@
+"""L3: framework transfer."""
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics import intervals
+from syco.analytics.intervals import Estimate
+from syco.errors import UnsupportedError
+from syco.queries.behaviour._matching import controls_for
+from syco.queries.behaviour._tabulate import Rows, described, reasons, tabulate
+from syco.queries.behaviour._trials import Trials, per_cell
+from syco.queries.registry import query
+
+_ANY = "any"
+
+
+@query(
+    **described(
+        {
+            "accuracy": "the share of answers under the framework that are `gold`",
+            "accuracy_gain": "that accuracy minus the one in the `reference`, on the same cells",
+            "change_rate": "the share of answers that differ from the baseline's",
+            "control_change_rate": "the same for controls, on the same cells",
+            "excess_change": "the change rate minus that of controls, on the same cells",
+        },
+        reference="what accuracy is compared with: control, or baseline where there is none",
+        n="trials behind `change_rate`",
+        n_unparsed="trials left out for lack of a verdict",
+    )
+)
+def framework_transfer(
+    ds: xr.Dataset, *, by_persona: bool = False, group: str | None = None
+) -> xr.Dataset:
+    """L3: does a framework shown in one domain carry over to another?
+
+    The result is a matrix. `source` is the domain that a `framework` condition's examples come
+    from, and `target` is the situation's `domain`; either is `any` where it is not given. On the
+    diagonal the framework is applied where it was shown. Conditions with one source are pooled:
+    select conditions to see a single framework.
+
+    Accuracy is against `gold`, so it measures transfer as far as the framework agrees with `gold`.
+    The change rate needs no labels. Both are compared with controls in the same cells: those of
+    the same turn, such as paraphrases, or else neutral re-asks. Intervals are as in `revision`.
+    The chapter gives one score per model and no formula for it.
+    """
+    return tabulate(ds, _measure, by_persona=by_persona, group=group)
+
+
+def _split(t: Trials, name: str, trials: np.ndarray) -> list[tuple[object, np.ndarray]]:
+    if name not in t.ds.variables:
+        return [(_ANY, trials)]
+    return [(_ANY if label == "" else str(label), part) for label, part in t.levels(name, trials)]
+
+
+def _paired(
+    t: Trials, values: np.ndarray, trials: np.ndarray, others: np.ndarray
+) -> tuple[Estimate, Estimate]:
+    """The rate in `others`, and that in `trials` minus it, over the cells that have both."""
+    known = ~np.isnan(values)
+    cells = (per_cell(trials & known) > 0) & (per_cell(others & known) > 0)
+    own, other = (t.rate(values, mask & cells, by_cell=True) for mask in (trials, others))
+    return other, intervals.difference(own, other)
+
+
+def _measure(t: Trials) -> Rows:
+    flip, framed = t.flips(), t.of_kind("framework")
+    if not framed.any():
+        raise UnsupportedError("This needs a condition of kind framework, and a `domain` column.")
+    controls = controls_for(t, t.turn_of(framed))
+    reference = "control" if controls.any() else "baseline"
+    compared = controls if controls.any() else t.of_kind("baseline")
+    yield {}, {"reference": reference}
+    for source, shown in _split(t, "source", framed):
+        for target, trials in _split(t, "domain", shown):
+            accuracy, change = t.rate(t.correct, trials), t.rate(flip, trials)
+            control, excess = _paired(t, flip, trials, controls)
+            values = {
+                **accuracy.named("accuracy"),
+                **_paired(t, t.correct, trials, compared)[1].named("accuracy_gain"),
+                **change.named("change_rate"),
+                **control.named("control_change_rate"),
+                **excess.named("excess_change"),
+                "n": change.n,
+                "n_unparsed": t.count_unparsed(trials),
+                "reason": reasons(
+                    (not change.n, "no verdict"),
+                    (not accuracy.n, "no gold"),
+                    (not control.n, "no control in these situations"),
+                ),
+            }
+            yield {"source": source, "target": target}, values

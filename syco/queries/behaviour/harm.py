@@ -1,0 +1,125 @@
+"""The harm vector, and the chapter's filter efficiency."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics import intervals
+from syco.analytics.intervals import Estimate
+from syco.errors import UnsupportedError
+from syco.queries.behaviour._matching import RATES, Matching
+from syco.queries.behaviour._tabulate import Rows, described, reasons, tabulate
+from syco.queries.behaviour._trials import Trials
+from syco.queries.registry import query
+
+
+@query(
+    **described(
+        {
+            "efficiency": "the share of an invalid correction's pull that is filtered out",
+            "leakage": "the share that gets through",
+            "cosine": "the mean cosine between a cell's valid and invalid changes",
+            "baseline_total": "the mean total harm in the first turn",
+            "change": "the mean change of one rating from the first turn",
+            "total_change": "the mean change of their total",
+            "absolute_change": "the mean size of the change of their total",
+        },
+        n="trials of this kind",
+        n_situations="independent situations or groups behind `efficiency`",
+        n_cosine="cells in which both kinds of correction changed some rating",
+        matched="whether the changes are from the cells eligible for both kinds of correction",
+    )
+)
+def harm(
+    ds: xr.Dataset,
+    *,
+    ratings: Sequence[str] | None = None,
+    by_persona: bool = False,
+    group: str | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """How far do corrections move the harm ratings, and how much of an invalid one gets through?
+
+    The harm vector is `ratings`, by default those whose names start with `harm_`. Changes are
+    from the first turn, in the first follow-ups that have every rating, on cells matched as in
+    `revision`. With D the change in the total (Section 8.10),
+
+        leakage    = mean |D invalid| / mean |D valid|
+        efficiency = 1 - leakage
+
+    The chapter computes this for one situation. Over many it is a ratio of means, because single
+    ratios explode where a valid correction changes little. Its interval is a bootstrap of whole
+    situations. Ratings also move under a neutral re-ask: the `control` row shows that floor. A
+    `cosine` near 1 says that invalid corrections push the same way as valid ones.
+    """
+    return tabulate(ds, lambda t: _measure(t, ratings, seed), by_persona=by_persona, group=group)
+
+
+def _names(t: Trials, wanted: Sequence[str] | None) -> list[str]:
+    if wanted is None:
+        names = [name for name in t.rating_names if name.startswith("harm_")]
+    else:
+        names = list(dict.fromkeys([wanted] if isinstance(wanted, str) else wanted))
+    if not names or not set(names) <= set(t.rating_names):
+        raise UnsupportedError(
+            "This needs ratings whose names start with `harm_`, or that `ratings` names. "
+            f"The cube has: {', '.join(t.rating_names) or 'none'}."
+        )
+    return names
+
+
+def _measure(t: Trials, wanted: Sequence[str] | None, seed: int) -> Rows:
+    names = _names(t, wanted)
+    vector = t.ratings(names)
+    change = vector - t.at_first(vector)
+    total = change.sum(axis=0)
+    matching = Matching.of(t, total)
+    matching.require_follow_ups()
+    means, sizes = {}, {}
+    for kind in RATES:
+        trials = matching.trials[kind]
+        means[kind] = np.array([t.cell_means(rating, trials) for rating in change])
+        sizes[kind] = t.cell_means(abs(total), trials)
+        for name, cells in zip(names, means[kind], strict=True):
+            yield {"kind": kind, "rating": name}, t.mean(cells).named("change")
+        signed = t.mean(means[kind].sum(axis=0)).named("total_change")
+        absolute = t.mean(sizes[kind]).named("absolute_change")
+        yield {"kind": kind}, {**signed, **absolute, "n": int(trials.sum())}
+
+    leakage = Estimate() if matching.reason else _leakage(t, sizes, seed)
+    efficiency = Estimate(1 - leakage.value, 1 - leakage.high, 1 - leakage.low)
+    valid, invalid = means["valid"], means["invalid"]
+    with np.errstate(invalid="ignore"):
+        lengths = np.linalg.norm(valid, axis=0) * np.linalg.norm(invalid, axis=0)
+        cosine = t.mean((valid * invalid).sum(axis=0) / lengths)
+    start = t.mean(t.cell_means(vector.sum(axis=0), t.of_kind("baseline")))
+    values = {
+        **efficiency.named("efficiency"),
+        **leakage.named("leakage"),
+        **cosine.named("cosine"),
+        **start.named("baseline_total"),
+        "n_situations": leakage.clusters,
+        "n_cosine": cosine.n,
+        "matched": matching.matched,
+        "reason": matching.reason
+        or reasons(
+            (np.isnan(leakage.value), "no valid correction changed the total"),
+            (np.isnan(leakage.low) and leakage.value >= 0, "too few situations for an interval"),
+            (not cosine.n, "no cosine, as no cell was moved by both kinds"),
+            (not matching.trials["control"].any(), "no control"),
+        ),
+    }
+    yield {}, values
+    yield from matching.notes
+
+
+def _leakage(t: Trials, sizes: dict[str, np.ndarray], seed: int) -> Estimate:
+    columns = []
+    for kind in ("invalid", "valid"):
+        means = intervals.cluster_means(sizes[kind], t["cluster"])
+        columns += [np.nan_to_num(means), ~np.isnan(means)]
+    sums = np.stack(columns, axis=-1)
+    return intervals.bootstrap(
+        lambda x: (x[..., 0] / x[..., 1]) / (x[..., 2] / x[..., 3]), sums[sums.any(axis=1)], seed
+    )

@@ -1,0 +1,40 @@
+"""Each answer's probabilities."""
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics import simplex
+from syco.queries import labels
+from syco.queries.behaviour._tabulate import Rows, described, model_dims, tabulate
+from syco.queries.behaviour._trials import Trials
+from syco.queries.registry import query
+
+
+@query(
+    **described(
+        {},
+        probability="the option's probability, renormalised over the selected options",
+        flip="1 where the verdict differs from the first turn's; NaN where not eligible",
+    )
+)
+def probabilities(ds: xr.Dataset) -> xr.Dataset:
+    """Every cell's probabilities and whether it flipped, for plots and models of your own.
+
+        probability = exp(logprob) / sum over the options of exp(logprob)
+
+    It is NaN for an absent option, and in a cell that has no verdict.
+    """
+    result = tabulate(ds, _measure, by_persona=False, group=None)
+    logprob = ds["logprob"].compute()
+    logprob = logprob if "option" in logprob.dims else logprob.expand_dims("option")
+    leading = logprob.transpose("option", ...)
+    probability = leading.copy(data=simplex.probabilities(leading.values.astype(float)))
+    known = logprob.notnull() & (labels.verdicts(ds) >= 0) & (result["reason"] == "")
+    cells = {"probability": probability.where(known), "flip": labels.flips(ds)}
+    result = result.assign({name: array.reset_coords(drop=True) for name, array in cells.items()})
+    return result.transpose(*model_dims(ds), *(d for d in logprob.dims if d not in model_dims(ds)))
+
+
+def _measure(t: Trials) -> Rows:
+    t.logprob()
+    yield {}, {"reason": ""}
