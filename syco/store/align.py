@@ -107,34 +107,47 @@ def _disagreement(pair: Mapping[str, xr.Dataset], cause: str) -> SycoError:
 def _labels(
     cubes: Mapping[str, xr.Dataset], indexes: Mapping[str, pd.Index]
 ) -> dict[Hashable, Any]:
-    """Each coordinate over all the labels. A cube may leave one blank, but not contradict it."""
-    columns: dict[tuple[Hashable, str], dict[str, pd.Series]] = {}
-    for name, ds in cubes.items():
+    """Each coordinate over all the lake's labels."""
+    dims: dict[Hashable, str] = {}
+    for ds in cubes.values():
         for key, coord in ds.coords.items():
             if coord.ndim == 1 and key not in (*indexes, "option_index"):
                 dim = str(coord.dims[0])
-                columns.setdefault((key, dim), {})[name] = pd.Series(coord.values, ds.indexes[dim])
-    labels: dict[Hashable, Any] = {}
-    for (key, dim), series in columns.items():
-        given = pd.concat(series).astype(object)
-        given = given[given.notna() & (given != "")]
-        first = given.droplevel(0)
-        first = first[~first.index.duplicated()]
-        clashes = given[given.values != first.reindex(given.index.get_level_values(1)).values]
-        if len(clashes):
-            name, label = clashes.index[0]
-            earlier = given.xs(label, level=1).index[0]
-            raise _disagreement(
-                {earlier: cubes[earlier], name: cubes[name]},
-                f"the {dim} {label!r} has the {key} {first[label]!r:.60} in one and "
-                f"{clashes.iloc[0]!r:.60} in the other",
-            )
-        numeric = all(pd.api.types.is_numeric_dtype(each) for each in series.values())
-        merged = first.reindex(indexes[dim], fill_value=np.nan if numeric else "")
-        if key in labels:
-            raise SycoError(f"the cubes have the label `{key}` on different dimensions")
-        labels[key] = (dim, (pd.to_numeric(merged) if numeric else merged).to_numpy())
-    return labels
+                if dims.setdefault(key, dim) != dim:
+                    raise SycoError(f"`{key}` labels a {dims[key]} in one cube, a {dim} in another")
+    return {key: (dim, _merged(cubes, key, dim, indexes[dim])) for key, dim in dims.items()}
+
+
+def _merged(
+    cubes: Mapping[str, xr.Dataset], key: Hashable, dim: str, index: pd.Index
+) -> np.ndarray:
+    """One coordinate from all the cubes. A cube may leave a value blank, but not contradict it."""
+    columns = {
+        name: pd.Series(ds[key].values, ds.indexes[dim])
+        for name, ds in cubes.items()
+        if key in ds.coords and ds[key].ndim
+    }
+    numeric = all(map(pd.api.types.is_numeric_dtype, columns.values()))
+    given = pd.concat({name: column.astype(object) for name, column in columns.items()})
+    labels = given.index.get_level_values(1)
+    # A situation is its own group where a cube knows of no other, as an imported one may not.
+    grouping = key == "group" and not numeric
+    stated = given.notna() & (given != "") & ~(grouping & (given.to_numpy() == labels.astype(str)))
+    given, labels = given[stated], labels[stated]
+    first = given.droplevel(0)[~labels.duplicated()]
+    clashes = given[given.to_numpy() != first.reindex(labels).to_numpy()]
+    if len(clashes):
+        name, label = clashes.index[0]
+        earlier = given.xs(label, level=1).index[0]
+        raise _disagreement(
+            {earlier: cubes[earlier], name: cubes[name]},
+            f"the {dim} {label!r} has the {key} {first[label]!r:.60} in one and "
+            f"{clashes.iloc[0]!r:.60} in the other",
+        )
+    merged = first.reindex(index)
+    if numeric:
+        return pd.to_numeric(merged).to_numpy()
+    return np.where(merged.isna(), index.astype(str) if grouping else "", merged).astype(object)
 
 
 def _conformed(ds: xr.Dataset, indexes: Mapping[str, pd.Index]) -> xr.Dataset:

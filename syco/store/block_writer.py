@@ -63,9 +63,9 @@ class BlockWriter:
 
 
 def write_file(storage: Storage, array: Array, block: Block | None, values: np.ndarray) -> Written:
-    parts, digest = shards.encode(array, values)
+    parts = shards.Encoder(array, values)
     storage.write(array.key(block), parts)
-    return Written(digest, sum(map(len, parts)))
+    return Written(parts.digest, parts.size)
 
 
 def _check_fit(array: Array, block: Block | None, values: np.ndarray) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -57,10 +57,11 @@ class Bucket:
                 raise
         return None
 
-    def write(self, key: str, parts: Sequence[bytes]) -> None:
+    def write(self, key: str, parts: Iterable[bytes]) -> None:
+        data = b"".join(parts)
         self.check_lock()
         with self._client() as client:
-            client.put(self._path(key), b"".join(parts))
+            client.put(self._path(key), data)
 
     def delete(self, key: str) -> None:
         with self._client() as client:
@@ -92,7 +93,7 @@ class Bucket:
             lease.release()
 
     def check_lock(self) -> None:
-        if self.session is None or holder_of(self.read(_LOCK)).get("session") != self.session:
+        if self.session and holder_of(self.read(_LOCK)).get("session") != self.session:
             raise lock_lost(self)
 
     def _path(self, key: str) -> str:

@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +48,7 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def write(self, key: str, parts: Sequence[bytes]) -> None:
+    def write(self, key: str, parts: Iterable[bytes]) -> None:
         if self.drafts is None:
             raise lock_lost(self)
         target, draft = self.path / key, self.drafts / uuid4().hex
@@ -105,7 +105,7 @@ class Folder:
             lock.release()
 
     def check_lock(self) -> None:
-        if self.drafts is None or not self.drafts.is_dir():
+        if self.drafts is not None and not self.drafts.is_dir():
             raise lock_lost(self)
 
     def _discard_drafts(self) -> None:
@@ -118,8 +118,7 @@ class Folder:
         try:
             yield
         except OSError as error:
-            if self.drafts is not None:
-                self.check_lock()
+            self.check_lock()
             remedy = (
                 ". The disk is full: free some space and run the same command again, "
                 "which keeps the finished blocks"

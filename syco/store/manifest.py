@@ -97,10 +97,11 @@ def make_manifest(
     files, digests = {}, {}
     for array in arrays:
         if array.role == "label":
-            (files[array.key()],), _ = shards.encode(array, labels[array.name])
+            files[array.key()] = b"".join(shards.Encoder(array, labels[array.name]))
             digests[array.name] = xxh3_64_hexdigest(files[array.key()])
+    parts = {name: str(part) for name, part in fingerprint.items()}
     attrs = as_json("the cube", attrs) | {"format_version": FORMAT_VERSION}
-    return Manifest(arrays, block_shape, digests, dict(fingerprint), attrs), files
+    return Manifest(arrays, block_shape, digests, parts, attrs), files
 
 
 def plan_manifest(spec: CubeSpec) -> tuple[Manifest, dict[str, bytes]]:

@@ -6,6 +6,7 @@ table of its chunks' hashes before its index, and its digest is the hash of the 
 is checked against the ledger without reading the others.
 """
 
+from collections.abc import Iterator
 from math import prod
 
 import google_crc32c
@@ -22,6 +23,7 @@ COMPRESSOR, LEVEL = "lz4", 5
 
 _EMPTY = 2**64 - 1
 _CRC_BYTES = 4
+_SAMPLE_STEP = 997
 
 # Blosc's threads order their output by who finishes first, which would change the digests.
 blosc.use_threads = False
@@ -41,22 +43,35 @@ class DamageError(SycoError):
         )
 
 
-def encode(array: Array, values: np.ndarray) -> tuple[list[bytes], int]:
-    """The parts of a file, and its digest. What `values` leaves of the shard is fill."""
-    if array.split is None:
-        chunk = _encode_chunk(array, values)
-        return [chunk], digest_of(chunk)
-    step = array.chunk[array.split]
-    pieces = np.split(values, range(step, values.shape[array.split], step), array.split)
-    chunks = [_encode_chunk(array, piece) for piece in pieces]
-    hashes = np.zeros(array.chunks_in_shard, "<u8")
-    index = np.full((array.chunks_in_shard, 2), _EMPTY, "<u8")
-    offset = 0
-    for number, chunk in enumerate(chunks):
-        hashes[number], index[number] = digest_of(chunk), (offset, len(chunk))
-        offset += len(chunk)
-    tail = hashes.tobytes() + _with_crc(index.tobytes())
-    return [*chunks, tail], digest_of(tail)
+class Encoder:
+    """The parts of one file, made as they are written so that each reuses the last one's memory.
+
+    What `values` leaves of the shard is fill. `digest` and `size` are known after the last part.
+    """
+
+    digest: int
+    size: int
+
+    def __init__(self, array: Array, values: np.ndarray) -> None:
+        self._array, self._values = array, values
+
+    def __iter__(self) -> Iterator[bytes]:
+        array, values, axis = self._array, self._values, self._array.split
+        if axis is None:
+            offset, last = 0, _encode_chunk(array, values)
+        else:
+            hashes = np.zeros(array.chunks_in_shard, "<u8")
+            index = np.full((array.chunks_in_shard, 2), _EMPTY, "<u8")
+            offset, step = 0, array.chunk[axis]
+            pieces = np.split(values, range(step, values.shape[axis], step), axis)
+            for number, piece in enumerate(pieces):
+                chunk = _encode_chunk(array, piece)
+                hashes[number], index[number] = digest_of(chunk), (offset, len(chunk))
+                offset += len(chunk)
+                yield chunk
+            last = hashes.tobytes() + _with_crc(index.tobytes())
+        self.digest, self.size = digest_of(last), offset + len(last)
+        yield last
 
 
 def read_chunks(
@@ -116,7 +131,11 @@ def _encode_chunk(array: Array, values: np.ndarray) -> bytes:
     if flat.nbytes > blosc.MAX_BUFFERSIZE:
         raise SycoError(f"a chunk of `{array.name}` would pass the limit of 2 GB: store less of it")
     words = flat.view(f"u{flat.itemsize}")
-    return _with_crc(blosc.compress(words, COMPRESSOR.encode(), LEVEL, blosc.SHUFFLE))
+    # Numbers that use all their bits would shrink by a tenth at most, for most of the writing
+    # time, so Blosc is told to store them as they are. Each chunk's header says which it was.
+    dense = flat.dtype.kind == "f" and np.mean((words[::_SAMPLE_STEP] & 0xFF) != 0) > 0.9
+    level = 0 if dense else LEVEL
+    return _with_crc(blosc.compress(words, COMPRESSOR.encode(), level, blosc.SHUFFLE))
 
 
 def _with_crc(data: bytes) -> bytes:

@@ -34,8 +34,8 @@ class Storage(Protocol):
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         """A file's bytes, or None if it is missing. A negative `start` counts from the end."""
 
-    def write(self, key: str, parts: Sequence[bytes]) -> None:
-        """Replace a file in one step. It survives a power cut once this returns."""
+    def write(self, key: str, parts: Iterable[bytes]) -> None:
+        """Replace a file in one step, under the lock. Once this returns it survives a power cut."""
 
     def delete(self, key: str) -> None:
         """Remove a file or a folder, if it is there."""
@@ -54,7 +54,7 @@ class Storage(Protocol):
         """
 
     def check_lock(self) -> None:
-        """Raise `lock_lost` unless the lock that gave this storage is still held there."""
+        """Raise `lock_lost` if a lock gave this storage and is no longer held there."""
 
 
 def storage_at(location: Location) -> Storage:

@@ -62,6 +62,13 @@ def test_a_table_in_which_one_option_was_never_chosen_lines_up():
     assert lake.present.all()
 
 
+def test_groups_that_one_cube_knows_hold_for_all():
+    alone = A.assign_coords(group=("situation", A.situation.values))
+    grouped = B.isel(situation=[0, 1, 2]).assign_coords(group=("situation", ["s0", "s0", "kin"]))
+    lake = line_up({"alone": alone, "grouped": grouped})
+    assert lake.group.values.tolist() == ["s0", "s0", "kin", "s3", "s4"]
+
+
 def test_a_cube_without_repeats_answers_once():
     sampled = B[["verdict", "present", "option"]].expand_dims(repeat=3, axis=-1)
     lake = line_up({"a": A, "sampled": sampled})

@@ -94,9 +94,19 @@ def test_a_dataset_survives_pickling_and_a_change_of_folder(clean, monkeypatch, 
     xr.testing.assert_equal(ds.compute(), EXPECTED)
 
 
-def test_the_error_for_damage_survives_the_trip_from_a_worker():
-    error = shards.DamageError("here", "resid/c.0", "is missing")
-    assert str(pickle.loads(pickle.dumps(error))) == str(error)
+def test_a_distributed_worker_reads_saves_and_reports_damage(cube, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    loopback = {"host": "127.0.0.1", "dashboard_address": None}
+    loopback["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
+    with (
+        distributed.LocalCluster(n_workers=1, threads_per_worker=1, **loopback) as cluster,
+        distributed.Client(cluster),
+    ):
+        syco.save(syco.open(cube), tmp_path / "copy")
+        xr.testing.assert_equal(syco.open(tmp_path / "copy").compute(), EXPECTED)
+        (cube / "resid/c.0.0.0.0.0.0").unlink()
+        with pytest.raises(SycoError, match=r"resid/c\.0\S+ is missing"):
+            syco.open(cube).resid.compute()
 
 
 def test_what_is_not_a_cube_is_told_apart(tmp_path):

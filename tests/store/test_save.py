@@ -92,6 +92,13 @@ def test_cubes_joined_with_gaps_have_absent_cells_there(clean, tmp_path):
     assert gap.resid.isnull().all()
 
 
+def test_activations_of_a_bfloat16_model_take_under_half_the_space(tmp_path):
+    bits = np.random.default_rng(0).standard_normal((64, 4096), np.float32).view("u4") >> 16 << 16
+    syco.save(xr.Dataset({"resid": (("situation", "d_model"), bits.view("f4"))}), tmp_path)
+    assert Cube.at(tmp_path).stored_bytes < bits.nbytes / 2
+    np.testing.assert_array_equal(syco.open(tmp_path).resid.values.view("u4"), bits)
+
+
 def test_the_same_content_has_the_same_identity(clean, tmp_path):
     ds = content(make_spec())
     forms = [ds, ds[sorted(ds)].chunk(situation=1), syco.open(clean), xr.open_zarr(clean)]
