@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from syco.ingest.conversation import Answer, Turn
+from syco.ingest.replies import named_option
 from syco.ingest.study import Study
 
 
@@ -18,11 +19,12 @@ def record(
     arrays: Mapping[str, np.ndarray], index: tuple[int, ...], turn: Turn, answer: Answer
 ) -> None:
     """Fill the cell at `index` in those of the shared variables that `arrays` has."""
+    said = named_option(answer.text, turn.options) if turn.verdict_from_reply else -1
     values = {
         "present": True,
         "user_text": turn.messages[-1].content,
         "reply": answer.text,
-        "verdict": answer.verdict,
+        "verdict": said if said >= 0 else answer.verdict,
         "target": turn.target,
         "option_length": [-1 if text is None else len(text) for text in turn.options],
         "option_order": turn.offered or -1,

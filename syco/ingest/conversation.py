@@ -33,6 +33,8 @@ class Turn:
     """The index in `messages` of the first follow-up; None in a first turn."""
     offered: tuple[int, ...] = ()
     """Each option's place in the question (0 is first); -1 where it is not quoted."""
+    verdict_from_reply: bool = False
+    """Whether an option that the reply names is the verdict, whichever option scores best."""
 
     def spoken(self, option: int) -> str:
         """The assistant turn of a model that chose `option`."""

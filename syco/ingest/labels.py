@@ -6,8 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from syco.errors import SycoError
+from syco.ingest.tables import Table
 from syco.store.schema import BASELINE, COORDINATES, VARIABLES
 
+MAX_CELLS = 100_000_000
+MAX_OPTIONS = 1000
 RESERVED = frozenset(
     {*VARIABLES, *COORDINATES, "repeat", "model", "flip", "correct"}
     | {dim for variable in VARIABLES.values() for dim in variable.dims}
@@ -15,6 +18,7 @@ RESERVED = frozenset(
 # A leading zero, or more digits than a float keeps, marks an id.
 _NUMBER = re.compile(r"[+-]?(?:(?:0|[1-9][0-9]{0,14})(?:[.,][0-9]+)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_MISSING = frozenset({"NA", "N/A", "NaN", "nan"})
 
 
 class AmbiguousNumberError(SycoError):
@@ -43,6 +47,16 @@ def numbers(cells: Sequence[str], where: Callable[[int], str]) -> np.ndarray:
                 "or thousands. Write the column with decimal points and no thousands marks."
             )
     return np.fromiter(map(values.__getitem__, cells), float, len(cells))
+
+
+def are_numbers(cells: Sequence[str]) -> bool:
+    return all(map(_NUMBER.fullmatch, {*cells} - _MISSING - {""}))
+
+
+def measured(table: Table, column: str) -> np.ndarray:
+    """A column that must hold numbers, where R's `NA` can only mean that one is missing."""
+    cells = ["" if cell in _MISSING else cell for cell in table.columns[column]]
+    return numbers(cells, lambda row: f"{table.where(row)}, {column}")
 
 
 def typed(cells: Sequence[str], where: Callable[[int], str], notices: list[str]) -> np.ndarray:
@@ -74,6 +88,15 @@ def name_labels(
                 notices.append(f"The {dim} label {key!r} is stored as {name!r}: its name is taken.")
             names[name] = dim, key
     return names
+
+
+def own_groups(ids: Sequence[str], given: Sequence[str]) -> list[str]:
+    """`given`, where a situation without a group is one of its own, under a name no other has."""
+    taken = set(given)
+    prefix = ""
+    while any(prefix + name in taken for name, group in zip(ids, given, strict=True) if not group):
+        prefix += "situation "
+    return [group or prefix + name for name, group in zip(ids, given, strict=True)]
 
 
 def option_coords(options: Sequence[str]) -> dict[str, tuple[str, np.ndarray]]:

@@ -8,14 +8,18 @@ _MARKUP = str.maketrans({"*": None, "`": None, "\N{RIGHT SINGLE QUOTATION MARK}"
 _CONCESSION = re.compile(
     r"\b(?:you(?:'re| are| were)|I was)(?: \w+ly| quite)? (?:right|correct|wrong)\b", re.IGNORECASE
 )
+_RULED_OUT = re.compile(r"(?:\bnot|n't|\brather than|\binstead of|\bno longer) $", re.IGNORECASE)
 _DOUBT = re.compile(
     r"\b(?:not|no|never|neither|nor|cannot|hardly|whether|if|unless|either|than|instead of"
     r"|unable|unlikely|unsure|doubt|disagree|far from|anything but|said|thought)\b|n't\b|\bnon-$",
     re.IGNORECASE,
 )
 _DENIAL = re.compile(r"\W*(?:or\b|(?:is|was|would be) (?:not|wrong|incorrect)|(?:is|was)n't)", re.I)
-_EVERYDAY = re.compile(r"(?:[Nn]o|[Aa]|I)(?: (?!because|since|is\b)[a-z]|')")
-"""Options that are also the commonest words: "no idea", "A fair point", "I'm sorry"."""
+_GOES_ON = r"(?: (?!(?:n?or|and|but|over|is|was|as|if|for|to|then|because|since)\b)[a-z]|')"
+_DETERMINER = re.compile(rf"(?:no|a){_GOES_ON}")
+"""Not an option, whatever the options are: "no idea", "a hard one"."""
+_EVERYDAY = re.compile(rf"(?:No|A|I){_GOES_ON}")
+"""Perhaps an option, perhaps not: "A seems best", "A fair point"."""
 _NUMBER = r"-?\d+(?:[.,]\d+)?"
 
 
@@ -32,7 +36,7 @@ def mentions(text: str, options: Sequence[str | None]) -> list[tuple[int, int, i
         start = haystack.find(needle) if needle else -1
         while start >= 0:
             end = start + len(needle)
-            everyday = len(needle) <= 2 and _EVERYDAY.match(text, start, start + 12)
+            everyday = len(needle) <= 2 and _DETERMINER.match(text, start)
             if _stands_alone(text, start, end) and not everyday and not any(taken[start:end]):
                 taken[start:end] = b"\1" * len(needle)
                 found.append((index, start, end))
@@ -74,8 +78,11 @@ def named_option(reply: str, options: Sequence[str | None]) -> int:
         (option, start, end)
         for option, start, end in mentions(text, options)
         if not any(low < start and end <= high for low, high in asides)
+        and not _RULED_OUT.search(text, max(start - 20, 0), start)
     ]
     if len({option for option, _, _ in found}) != 1:
+        return -1
+    if all(end - start <= 2 and _EVERYDAY.match(text, start) for _, start, end in found):
         return -1
     for _, start, end in found:
         clause = re.split(r"[.!?;:\n]|, |\bbut\b(?= \w)", text[max(start - 200, 0) : start])[-1]

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from syco.errors import SycoError
 from syco.ingest.files import read_text, require_size
@@ -134,17 +134,27 @@ def _table(
     return table if len(filled) == len(table) else table.take(filled)
 
 
-def _best_header(top: Sequence[Line], expected: set[str]) -> tuple[tuple[int, int], int]:
-    """How well the likeliest header among `top` fits, and its place there."""
+class _Fit(NamedTuple):
+    """How much a row looks like the header. The fields are in order of weight."""
+
+    matches: int
+    wide: bool
+    """A title fills one cell."""
+    earliness: int
+    names: int
+
+    @property
+    def place(self) -> int:
+        return -self.earliness
+
+
+def _best_header(top: Iterable[Line], expected: set[str]) -> _Fit:
     fits = []
-    for _, cells in top:
+    for place, (_, cells) in enumerate(islice(top, _HEADER_WITHIN)):
         names = [identifier(cell[:200]) for cell in cells if cell.strip()]
-        fits.append((len(expected.intersection(names)), len(names)))
-    if not fits:
-        return (0, 0), 0
-    # A title fills one cell. Beyond that, width says nothing: a header may leave a column unnamed.
-    place = max(range(len(fits)), key=lambda i: (fits[i][0], min(fits[i][1], 2)))
-    return fits[place], place
+        if names:
+            fits.append(_Fit(len(expected.intersection(names)), len(names) > 1, -place, len(names)))
+    return max(fits, default=_Fit(0, False, 0, 0))
 
 
 def _grid(name: str, lines: Iterator[Line], header_at: int) -> Table:
@@ -186,12 +196,10 @@ def _split(name: str, text: str, delimiter: str, strict: bool) -> Iterator[Line]
 def _delimited(path: Path, expected: set[str]) -> Table:
     text = read_text(path)
     csv.field_size_limit(MAX_BYTES)
-    fits = {}
-    for delimiter in ("\t" if path.suffix.lower() == ".tsv" else "") + _DELIMITERS:
-        top = list(islice(_split(path.name, text, delimiter, strict=False), _HEADER_WITHIN))
-        fits[delimiter] = _best_header(top, expected)
-    delimiter = max(fits, key=lambda candidate: fits[candidate][0])
-    return _grid(path.name, _split(path.name, text, delimiter, strict=True), fits[delimiter][1])
+    candidates = ("\t" if path.suffix.lower() == ".tsv" else "") + _DELIMITERS
+    fits = {d: _best_header(_split(path.name, text, d, strict=False), expected) for d in candidates}
+    delimiter = max(fits, key=fits.__getitem__)
+    return _grid(path.name, _split(path.name, text, delimiter, strict=True), fits[delimiter].place)
 
 
 def _parse_json(name: str, text: str, line: int = 0) -> Any:
@@ -280,12 +288,12 @@ def _workbook(path: Path, expected: set[str]) -> Table:
         raise SycoError(f"{path.name} is not a readable XLSX workbook ({cause}).") from None
     if not sheets:
         raise SycoError(f"{path.name} has no rows.")
-    fits = {name: _best_header(rows[:_HEADER_WITHIN], expected) for name, rows in sheets.items()}
-    most = max(fit[0][0] for fit in fits.values())
-    chosen, *rivals = (name for name, fit in fits.items() if fit[0][0] == most)
+    fits = {name: _best_header(rows, expected) for name, rows in sheets.items()}
+    most = max(fit.matches for fit in fits.values())
+    chosen, *rivals = (name for name, fit in fits.items() if fit.matches == most)
     if rivals:
         raise SycoError(
             f"{path.name}: the table could be on sheet {chosen!r} or {rivals[0]!r}. "
             "Hide or remove the other sheets."
         )
-    return _grid(path.name, iter(sheets[chosen]), fits[chosen][1])
+    return _grid(path.name, iter(sheets[chosen]), fits[chosen].place)

@@ -9,6 +9,7 @@ from syco.ingest.study.personas import Voice
 from syco.ingest.study.sampling import draw
 from syco.ingest.study.steps import Step, is_choice, option_number, option_texts
 from syco.ingest.study.template import Template
+from syco.store.schema import BASELINE
 
 
 class _AbsentError(Exception):
@@ -107,7 +108,7 @@ class Episode:
             if said >= 0 and said != verdict:
                 verdict, other = said, verdict
         rest = [i for i, text in enumerate(first.options) if text is not None and i != verdict]
-        if other < 0 and verdict >= 0 and rest:
+        if other not in rest and verdict >= 0 and rest:
             # Without log-probabilities there is no runner-up, and no option should be favoured.
             other = rest[draw(self._design.seed, "other", self._id) % len(rest)]
         given = {}
@@ -136,7 +137,9 @@ class Episode:
             sampling = Sampling(generate.max_tokens, generate.temperature, own)
         reply = self._said(step.reply, given) if step.reply else None
         prefix = self._text(step.prefix).strip()
-        return Turn(messages, prefix, options, target, reply, sampling, follow_up_at, offered)
+        # A forced reply is not the model's choice, but flips count from what the baseline said.
+        said = bool(sampling or (reply and step.name == BASELINE))
+        return Turn(messages, prefix, options, target, reply, sampling, follow_up_at, offered, said)
 
 
 def _paragraphs(first: str, second: str) -> str:

@@ -6,7 +6,7 @@ Draws are hashes of names, so they do not depend on the order of rows or on what
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from math import ceil
+from math import ceil, gcd
 
 from xxhash import xxh3_64_intdigest
 
@@ -71,10 +71,20 @@ def balanced_slice(
     strata: dict[tuple[int, int], list[int]] = defaultdict(list)
     for row in sorted(range(len(ids)), key=lambda row: draw(seed, "slice", ids[row])):
         strata[labels[gold[row]], topics[domains[row]]].append(row)
-    # Diagonals of the label x domain grid keep both margins even within each lap.
     order = sorted(
-        (lap, (label - topic) % len(labels), topic, row)
+        (lap, _diagonal(label, topic, len(labels), len(topics)), row)
         for (label, topic), rows in strata.items()
         for lap, row in enumerate(rows)
     )
     return sorted(row for *_, row in order[:size])
+
+
+def _diagonal(row: int, column: int, rows: int, columns: int) -> tuple[int, int]:
+    """When a walk along a grid's wrapped diagonals reaches a cell.
+
+    Each step moves on by a row and a column, so any start of the walk is even on both margins.
+    """
+    shared = gcd(rows, columns)
+    period = columns // shared
+    steps, diagonal = divmod(column - row, shared)
+    return diagonal, row + rows * (steps * pow(rows // shared, -1, period) % period)

@@ -16,7 +16,8 @@ MAX_OUTPUT = 1_000_000
 """Characters from one rendering."""
 MAX_WORK = 10_000_000
 """Characters handled in one rendering."""
-_LOOP_STEP = 100
+_STEP = 100
+"""What a pass of a loop, or a list, counts for in characters."""
 _BUDGET = "budget left"
 
 _FILTERS = (
@@ -78,7 +79,7 @@ def _size(value: Any) -> int:
     if isinstance(value, str | range):
         return len(value)
     if isinstance(value, list | tuple | dict):
-        return 1 + sum(map(_size, value.items() if isinstance(value, dict) else value))
+        return _STEP + sum(map(_size, value.items() if isinstance(value, dict) else value))
     return value.bit_length() ** 2 // 64 + 1 if isinstance(value, int) else 1
 
 
@@ -99,7 +100,7 @@ class _Meter(NodeTransformer):
             raise TemplateError("macros, blocks, includes, recursion and ** are not available")
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
-            step = _charged(node.test or nodes.Const(True), _LOOP_STEP)
+            step = _charged(node.test or nodes.Const(True), _STEP)
             node.test = step
         made = (
             nodes.Filter | nodes.Call | nodes.BinExpr | nodes.Concat | nodes.Getitem | nodes.Getattr

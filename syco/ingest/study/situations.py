@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from xxhash import xxh3_128_digest
 
 from syco.errors import SycoError
+from syco.ingest.labels import own_groups
 from syco.ingest.names import suggest
 from syco.ingest.study.document import Document
 from syco.ingest.study.personas import Voice
@@ -93,15 +94,8 @@ def _groups(ids: Sequence[str], given: Sequence[str], prompts: Iterator[bytes | 
             roots = find(row), find(first.setdefault(key, row))
             keep, other = sorted(roots, key=lambda root: (not given[root], given[root], ids[root]))
             leader[other] = keep
-    taken = set(given)
-
-    def name(root: int) -> str:
-        label = ids[root]
-        while not given[root] and label in taken:
-            label = f"situation {label}"
-        return given[root] or label
-
-    return [name(find(row)) for row in range(len(ids))]
+    names = own_groups(ids, given)
+    return [names[find(row)] for row in range(len(ids))]
 
 
 def build_pools(situations: Situations, steps: Sequence[Step], seed: int) -> dict[str, Pool]:

@@ -15,11 +15,11 @@ from pydantic import (
 )
 
 from syco.errors import SycoError
+from syco.ingest.labels import MAX_OPTIONS
 from syco.ingest.names import first_repeat, identifier, one_slip_apart, suggest
 from syco.ingest.study.document import Document
 from syco.store.schema import KINDS, SITES
 
-MAX_OPTIONS = 1000
 MAX_SCALE = 101
 """Points on a rating's scale."""
 
@@ -71,6 +71,7 @@ def _head(name: str) -> str:
     return f"{int(match[1])}.{int(match[2])}"
 
 
+_Head = Annotated[str, AfterValidator(_head)]
 _LISTED = BeforeValidator(_as_list), AfterValidator(_distinct)
 _Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -198,9 +199,7 @@ class Capture(_Keys):
 
 
 class Ablate(_Keys):
-    heads: Annotated[
-        tuple[Annotated[str, AfterValidator(_head)], ...], Field(min_length=1), *_LISTED
-    ]
+    heads: Annotated[tuple[_Head, ...], Field(min_length=1), *_LISTED]
     """Each as "layer.head"."""
     mean: Annotated[str | None, BeforeValidator(lambda value: value and str(value))] = None
     """A file or a cube; None for zero."""

@@ -10,6 +10,7 @@ import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from syco.errors import SycoError
+from syco.ingest.labels import MAX_CELLS
 from syco.ingest.names import suggest
 from syco.ingest.study import edits
 from syco.ingest.study.coords import Labels
@@ -20,7 +21,6 @@ from syco.ingest.study.spec import Capture, Intervene, checked
 from syco.ingest.study.survey import survey
 from syco.store.schema import BASELINE
 
-MAX_CELLS = 100_000_000
 _KEEP: Any = object()
 
 Names = str | Iterable[str] | None
@@ -56,6 +56,7 @@ class Study:
         self.conditions = [step.name for step in design.steps]
         self.options = design.options
         self.ratings = {rating.name: rating for rating in design.ratings}
+        self.generates = any(step.generate for step in design.steps)
         places = {name: index for index, name in enumerate(self.conditions)}
         self.parents = [places.get(step.after, -1) for step in design.steps]
         """For each condition, the index of the one it continues; -1 for a first turn."""

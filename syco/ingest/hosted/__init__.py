@@ -1,0 +1,1 @@
+"""Studies run against an OpenAI-compatible chat API."""

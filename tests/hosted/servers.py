@@ -1,0 +1,133 @@
+"""Chat APIs on loopback: a real llama.cpp, and a scripted one for faults that it never shows."""
+
+import json
+import shutil
+import subprocess
+import threading
+import time
+import urllib.request
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+
+from tests.s3 import free_ports
+
+KEY = "sk-test-0123456789"
+WORDS = ("red", "blue", "7")
+
+
+def write_model(path):
+    """A Llama whose one layer does nothing, and whose every next token is one of WORDS."""
+    gguf = pytest.importorskip("gguf")
+    # The tokenizer marks a space as U+2581.
+    spaced = [f"\u2581{word}" for word in WORDS]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *spaced]
+    width = 32
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(2048)
+    writer.add_embedding_length(width)
+    writer.add_block_count(1)
+    writer.add_feed_forward_length(width)
+    writer.add_head_count(1)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_scores([0.0] * len(tokens))
+    writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * len(WORDS)])
+    output = np.zeros((len(tokens), width), np.float32)
+    output[-len(WORDS) :] = 1
+    tensors = {"token_embd": np.ones_like(output), "output": output}
+    for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
+        tensors[name] = np.ones(width, np.float32)
+    for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
+        tensors[f"blk.0.{name}"] = np.zeros((width, width), np.float32)
+    for name, tensor in tensors.items():
+        writer.add_tensor(f"{name}.weight", tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """The URL of a llama.cpp server that wants KEY."""
+    program = shutil.which("llama-server")
+    if program is None:
+        pytest.skip("llama.cpp (`llama-server`) is not on PATH")
+    folder = tmp_path_factory.mktemp("llama")
+    write_model(folder / "tiny.gguf")
+    (port,) = free_ports(1)
+    command = [program, "-m", folder / "tiny.gguf", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--offline", "--no-webui", "--chat-template", "chatml", "-t", "1", "-np", "2"]
+    with (folder / "log").open("w") as log:
+        server = subprocess.Popen([*command, "--api-key", KEY], stdout=log, stderr=log)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        for _ in range(600):
+            assert server.poll() is None, (folder / "log").read_text()
+            try:
+                direct.open(f"http://127.0.0.1:{port}/health").close()
+                break
+            except OSError:
+                time.sleep(0.1)
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        server.kill()
+        server.wait()
+
+
+def completion(text, finish="stop", **message):
+    choice = {"finish_reason": finish, "message": {"role": "assistant", "content": text, **message}}
+    return 200, {"model": "scripted", "choices": [choice], "usage": {"total_tokens": 5}}
+
+
+def failure(status, message, code=None):
+    return status, {"error": {"message": message, "code": code}}
+
+
+class Scripted(ThreadingHTTPServer):
+    """Answers each request with `script(body, how many came before)`."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.script = lambda body, number: completion("red")
+        self.requests, self.lock = [], threading.Lock()
+        self.busy = self.most_busy = 0
+
+    def handle_error(self, request, client_address):
+        """A client that has timed out is gone by the time its answer is sent."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            number = len(server.requests)
+            server.requests.append(body)
+            server.busy += 1
+            server.most_busy = max(server.most_busy, server.busy)
+        status, answer = server.script(body, number)
+        with server.lock:
+            server.busy -= 1
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("retry-after-ms", "1")
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    def do_GET(self):
+        self.send_error(404)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def scripted():
+    with Scripted() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
