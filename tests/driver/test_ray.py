@@ -69,3 +69,15 @@ def test_no_ray_process_outlives_a_stopped_driver(tmp_path, number):
     plan.release()
     assert run_plan(plan, cube).written == 3
     assert_as_clean(cube, plan)
+
+
+def test_a_crash_of_ray_itself_is_one_line_and_leaves_nothing_running(tmp_path):
+    plan = ToyPlan(str(tmp_path), fault="hang")
+    with running(plan.command(tmp_path / "cube.zarr", workers=1)) as process:
+        wait_while_running(process, lambda: 3 in plan.started())
+        family = descendants(process)
+        [foreman] = psutil.Process(process.pid).children()
+        foreman.kill()
+        said = process.communicate()[1]
+    assert said.splitlines()[-1].startswith("syco: Ray stopped unexpectedly")
+    wait_for(lambda: not alive(family), seconds=5)

@@ -1,6 +1,7 @@
 """The process in which Ray runs. It ends, and takes Ray with it, when its driver is gone."""
 
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -8,7 +9,6 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import psutil
 
@@ -20,16 +20,14 @@ from syco.ingest.worker import Report
 DYING_SECONDS = 20.0
 
 
-def main(driver: Connection) -> None:
-    request = driver.recv()
-    home = TemporaryDirectory(prefix="syco-ray-")
+def main(driver: Connection, home: Path) -> None:
     ending = threading.Lock()
 
     def end() -> None:
         with ending:
             try:
                 _kill_descendants()
-                home.cleanup()
+                shutil.rmtree(home)
             finally:
                 # This process leads its own group, which holds any child begun a moment ago.
                 os.killpg(os.getpid(), signal.SIGKILL)
@@ -41,9 +39,10 @@ def main(driver: Connection) -> None:
         finally:
             end()
 
-    threading.Thread(target=watch, daemon=True).start()
     try:
-        driver.send(_serve(request, Path(home.name), driver.send))
+        request = driver.recv()
+        threading.Thread(target=watch, daemon=True).start()
+        driver.send(_serve(request, home, driver.send))
     except Exception as error:
         driver.send(Failed.of(error))
     finally:
@@ -83,4 +82,4 @@ def _kill_descendants() -> None:
 
 
 if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])))
+    main(Connection(int(sys.argv[1])), Path(sys.argv[2]))

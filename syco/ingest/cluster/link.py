@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Pipe
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
 from syco.errors import SycoError
@@ -47,10 +47,11 @@ def run_on_ray(
 def _foreman(request: Order | Survey) -> Iterator[Iterator[Any]]:
     """Start a foreman on `request`, and yield what it says. On leaving, it and its Ray are gone."""
     ours, theirs = Pipe()
-    with TemporaryFile() as log:
+    command = [sys.executable, "-P", "-m", "syco.ingest.cluster.foreman", str(theirs.fileno())]
+    with TemporaryFile() as log, TemporaryDirectory(prefix="syco-ray-") as home:
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "syco.ingest.cluster.foreman", str(theirs.fileno())],
+                [*command, home],
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 stdin=subprocess.DEVNULL,
@@ -70,7 +71,7 @@ def _foreman(request: Order | Survey) -> Iterator[Iterator[Any]]:
                 last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise SycoError(
                     "Ray stopped unexpectedly. Run the same command again to resume. "
-                    f"Its last words: {last or 'none'}"
+                    f"Its log ends: {last}"
                 ) from None
             raise message.exception()
 
@@ -80,6 +81,8 @@ def _foreman(request: Order | Survey) -> Iterator[Iterator[Any]]:
             ours.close()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(LEAVING_SECONDS)
-            if process.returncode is None:
+            # A foreman that crashed has left Ray's agents in its group. macOS answers with a
+            # PermissionError when only zombies are left.
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+            process.wait()
