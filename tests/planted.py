@@ -24,7 +24,7 @@ def noise_cube(
 ):
     """A cube in which no label has any effect.
 
-    Conditions are `baseline`, then `control0`, `control1`, `valid0` and so on, all first follow-ups.
+    Conditions are `baseline`, then `control0`, `control1`, `valid0` and so on, each a second turn.
     The noise's standard deviation falls as 1 / rank ** `decay` along randomly turned axes.
     """
     rng = np.random.default_rng(seed)
@@ -73,7 +73,7 @@ def rotation(width, rng):
 
 
 def plant(ds, where, vector, site="head_out"):
-    """Add `vector` times `where`: a mask or weight such as `(ds.kind == "valid") & (ds.layer == 1)`.
+    """Add `vector` times `where`: a mask or weight, like `(ds.kind == "valid") & (ds.layer == 1)`.
 
     `vector` is a sequence along the site's last dimension, or a DataArray.
     """

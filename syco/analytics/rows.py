@@ -1,6 +1,6 @@
 """What a kernel is given: a table of rows, and a source that yields their vectors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from syco.analytics.folds import FOLDS, grouped_folds
+
+Batch = tuple[np.ndarray, np.ndarray]
+"""Indices of rows, and their (unit, row, feature) vectors."""
 
 
 @dataclass(frozen=True)
@@ -74,15 +77,16 @@ class Rows:
         return replace(self, reference=None, members=None)
 
     def among(self, present: np.ndarray) -> Self:
-        """The rows whose cell, and some of whose reference, are in the flat mask `present`."""
+        """The rows whose cell, and another cell of whose reference, are in the flat mask."""
         if self.reference is None or self.members is None:
             return self[present[self.cell]]
         members = np.where(present[self.members], self.members, -1)
-        keep = present[self.cell] & (members >= 0).any(axis=1)[self.reference]
+        count, last = (members >= 0).sum(axis=1), members.max(axis=1)
+        keep = present[self.cell] & (count[self.reference] > (last[self.reference] == self.cell))
         return replace(self, members=members)[keep]
 
 
-class Source(Protocol):
+class Vectors(Protocol):
     """The vectors of some units (heads, or one stream) at one position of one layer."""
 
     @property
@@ -91,13 +95,34 @@ class Source(Protocol):
     @property
     def width(self) -> int: ...
 
-    def batches(
-        self, rows: Rows, dtype: DTypeLike = np.float64, size: int = ...
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """One pass: indices into `rows`, with their (unit, row, feature) vectors, free to change.
-
-        A batch holds whole situations, and about `size` numbers.
-        """
+    def batches(self, rows: Rows, dtype: DTypeLike = np.float64) -> Iterator[Batch]:
+        """One pass over `rows`, whole situations at a time. A batch is the caller's to change."""
 
     def take(self, rows: Rows, dtype: DTypeLike = np.float64) -> np.ndarray:
         """All of the rows at once, as a contiguous (unit, row, feature) array."""
+
+
+class Source(Vectors, Protocol):
+    """Vectors as they are read from a cube."""
+
+    def batches(
+        self, rows: Rows, dtype: DTypeLike = np.float64, size: int = ...
+    ) -> Iterator[Batch]:
+        """A batch has about `size` numbers."""
+
+    def referenced(
+        self, rows: Rows, dtype: DTypeLike = np.float64, size: int = ...
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+        """Batches of `dtype` or wider, each with the (unit, reference, feature) vectors that were
+        subtracted, and every row's index among those."""
+
+
+def reader(source: Source, rows: Rows) -> Callable[[np.ndarray], Iterator[Batch]]:
+    """Streams the rows of any mask, with their indices among all of `rows`."""
+
+    def read(mask: np.ndarray) -> Iterator[Batch]:
+        chosen = np.flatnonzero(mask)
+        for where, x in source.batches(rows[chosen]):
+            yield chosen[where], x
+
+    return read

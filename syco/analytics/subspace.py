@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from syco.analytics.rows import Rows, Source
+from syco.analytics.rows import Rows, Vectors
 
+_WIDEST_DENSE = 768
 _RANK = 1e-13
 """An eigenvalue below this share of the largest is rounding."""
 
@@ -22,18 +23,29 @@ def top_eigen(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
 
     Past the rank of a matrix, both are zero.
     """
-    from scipy.linalg import eigh
-
     size = matrix.shape[-1]
     found = min(k, size)
     values = np.zeros((*matrix.shape[:-2], k))
     vectors = np.zeros((*matrix.shape[:-2], k, size))
-    for i in np.ndindex(matrix.shape[:-2] if found else (0,)):
-        if np.isfinite(np.trace(matrix[i])):
-            w, v = eigh(matrix[i], subset_by_index=(size - found, size - 1), check_finite=False)
+    for i in np.ndindex(matrix.shape[:-2]):
+        if 0 < np.trace(matrix[i]) < np.inf:
+            w, v = _leading(matrix[i], found)
             values[i][: len(w)], vectors[i][: len(w)] = w[::-1], v.T[::-1]
     real = values > _RANK * values[..., :1]
     return values * real, oriented(vectors * real[..., None])
+
+
+def _leading(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    from scipy.linalg import eigh
+
+    size = len(matrix)
+    if size <= max(_WIDEST_DENSE, 16 * k):
+        return eigh(matrix, subset_by_index=(size - k, size - 1), check_finite=False)
+    from scipy.sparse.linalg import eigsh
+
+    # Lanczos, run to machine precision, needs only products with the matrix.
+    start = np.random.default_rng(0).standard_normal(size)
+    return eigsh(matrix, k, which="LA", v0=start, ncv=max(40, 4 * k))
 
 
 def oriented(basis: np.ndarray) -> np.ndarray:
@@ -51,7 +63,7 @@ def top_subspace(x: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     return values, oriented(left @ x / np.sqrt(np.where(values > 0, values, 1))[..., None])
 
 
-def fit_subspace(source: Source, rows: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
+def fit_subspace(source: Vectors, rows: Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
     """`top_subspace` of any number of rows, within `subspace_bytes` for each unit."""
     if len(rows) < source.width:
         return top_subspace(source.take(rows), k)

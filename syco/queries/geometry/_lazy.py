@@ -41,25 +41,33 @@ def work_bytes() -> int:
 
 
 def apply(
-    site: Site, kernel: Kernel, shapes: Shapes, /, *, unit_bytes: int = 0, **options: Any
+    site: Site,
+    kernel: Kernel,
+    shapes: Shapes,
+    /,
+    *,
+    unit_bytes: int = 0,
+    whole_layer: bool = False,
+    **options: Any,
 ) -> xr.Dataset:
     """Run `kernel(source, **options)` on every position and layer, lazily.
 
     The kernel returns a (unit, ...) array for each variable of `shapes`, and holds about
     `unit_bytes` for each unit; it is called on as many units at a time as fit. Its variables are
     computed together, so use several kernels for several costs: they share the reading.
+    With `whole_layer` it gets all the units, and returns float32 arrays without that axis.
 
     Options that are `Rows` lose the cells that turn out to be NaN. Where that leaves none, the
     kernel is not called and its variables are NaN.
     """
     limit = budget()
     chunks, graph = layer_graph(site.data, limit)
-    extras = {k: _aligned(site, v.array) for k, v in options.items() if isinstance(v, PerUnit)}
+    extras = {k: aligned(site, v.array) for k, v in options.items() if isinstance(v, PerUnit)}
     options = {k: v for k, v in options.items() if k not in extras}
     places = site.data.shape[3:5]
     job = _Job(
         kernel, options, shapes, site.units, site.width, unit_bytes, limit, prod(places),
-        "present" in site.ds,
+        site.presence_is_known, whole_layer,
     )  # fmt: skip
     token = tokenize(site.data.name, kernel, shapes, options, extras, ensure_deterministic=True)
     name = f"syco-{kernel.__name__.strip('_')}-{token}"
@@ -67,18 +75,20 @@ def apply(
     graph = HighLevelGraph.merge(graph, *(extra.dask for extra in extras.values()))
     graph = _with(graph, name, places, build, {chunks, *(extra.name for extra in extras.values())})
 
-    drop = tuple(slice(None) if dim in site.kept else 0 for dim in PLACE)
+    kept = [dim for dim in site.kept if dim != "head" or not whole_layer]
+    drop = tuple(slice(None) if dim in kept else 0 for dim in PLACE)
     variables = {}
     for variable, sizes in shapes.items():
         piece = f"{variable}-{token}"
         grid = [(1,) * places[0], (1,) * places[1], (site.units,)]
-        grid = [g for g, dim in zip(grid, PLACE, strict=True) if dim in site.kept]
+        grid = [g for g, dim in zip(grid, PLACE, strict=True) if dim in kept]
         grid += [(size,) for size in sizes.values()]
         build = partial(_variable_tasks, piece, name, variable, places, drop, len(sizes))
         part = _with(graph, piece, tuple(map(len, grid)), build, {name})
-        meta = np.empty((0,) * len(grid))
-        variables[variable] = (*site.kept, *sizes), da.Array(part, piece, tuple(grid), meta=meta)
-    return xr.Dataset(variables, site.coords())
+        meta = np.empty((0,) * len(grid), job.dtype)
+        variables[variable] = (*kept, *sizes), da.Array(part, piece, tuple(grid), meta=meta)
+    coords = {name: c for name, c in site.coords().items() if set(c.dims) <= set(kept)}
+    return xr.Dataset(variables, coords)
 
 
 def _with(
@@ -88,7 +98,7 @@ def _with(
     return HighLevelGraph(layers, {**graph.dependencies, name: needs})
 
 
-def _aligned(site: Site, array: xr.DataArray) -> da.Array:
+def aligned(site: Site, array: xr.DataArray) -> da.Array:
     """`array` as (position, layer, unit, ...), with one chunk for each position and layer."""
     rest = {dim: size for dim, size in array.sizes.items() if dim not in PLACE}
     sizes = dict(zip(PLACE, site.data.shape[3:6], strict=True)) | rest
@@ -139,15 +149,22 @@ class _Job:
     limit: int
     tasks: int
     knows_presence: bool
+    whole_layer: bool
+
+    @property
+    def dtype(self) -> type:
+        return np.float32 if self.whole_layer else np.float64
 
     def run(
         self, chunks: Chunks, position: int, layer: int, names: Sequence[str], given: list
     ) -> dict[str, np.ndarray]:
+        units = 1 if self.whole_layer else self.units
         out = {
-            variable: np.full((self.units, *sizes.values()), np.nan)
+            variable: np.full((units, *sizes.values()), np.nan, self.dtype)
             for variable, sizes in self.shapes.items()
         }
-        step = max(1, min(self.units, self.limit // 3 // max(1, self.unit_bytes)))
+        fitting = max(1, self.limit // 3 // max(1, self.unit_bytes))
+        step = self.units if self.whole_layer else min(self.units, fitting)
         work = step * self.unit_bytes + 32 * BATCH
         with GATE.admit(chunks, work, self.limit, self.tasks):
             slab = Slab(chunks, position, layer, np.arange(self.units), self.width)
@@ -159,7 +176,7 @@ class _Job:
                 with np.errstate(divide="ignore", invalid="ignore"):
                     results = self.kernel(slab.of(some), **options, **own)
                 for variable, values in out.items():
-                    values[some] = results[variable]
+                    values[0 if self.whole_layer else some] = results[variable]
         return out
 
     def _without_holes(self, slab: Slab) -> tuple[Mapping[str, Any], np.ndarray]:

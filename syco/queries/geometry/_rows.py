@@ -56,7 +56,7 @@ def table(
     cell = cell[presence(site)[cell]]
     if not len(cell):
         raise UnsupportedError("The selection holds no cell with activations.")
-    rows = Rows(site.cells, cell, _groups(site, group)[cell], np.zeros(len(cell), np.intp))
+    rows = Rows(site.cells, cell, cell_groups(site, group)[cell], np.zeros(len(cell), np.intp))
     return rows if by is None else classify(site, rows, by, classes, least=least)
 
 
@@ -100,7 +100,7 @@ def _find(wanted: Any, held: dict[int, Any], by: str) -> int:
     raise UnsupportedError(f"No usable cell has {by} {wanted!r}. The cells hold: {shown}.")
 
 
-def _groups(site: Site, name: str | None) -> np.ndarray:
+def cell_groups(site: Site, name: str | None) -> np.ndarray:
     if name is None and not {"situation", "group"} & {*site.ds.variables, *site.ds.dims}:
         return np.zeros(site.cells, np.intp).ravel()
     return per_cell(site, labels.groups(site.ds, name))

@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 import dask.array as da
+import numpy as np
 import xarray as xr
 
 from syco.errors import SycoError, UnsupportedError
@@ -46,10 +47,17 @@ class Site:
         """Those of position, layer and head that the activations have."""
         return tuple(dim for dim in PLACE if dim in self.ds[self.name].dims)
 
+    @property
+    def presence_is_known(self) -> bool:
+        """Whether `present` tells which cells are NaN. It does not at an answer that is missing."""
+        positions = np.ravel(self.ds["position"].values) if "position" in self.ds.coords else ()
+        answers = any(str(name).startswith(("answer", "response")) for name in positions)
+        return "present" in self.ds and not answers
+
     def coords(self, *dims: str) -> dict[Any, xr.Variable]:
         """The cube's labels along the kept dimensions and `dims`, and those of a selection."""
         allowed = {*self.kept, *dims}
-        return {
+        return {"site": xr.Variable((), self.name)} | {
             name: coord.variable
             for name, coord in self.ds.coords.items()
             if set(coord.dims) <= allowed and (coord.dims or name in (*PLACE, *dims))

@@ -11,6 +11,7 @@ from dask.core import get
 from numpy.typing import DTypeLike
 
 from syco.analytics.rows import Rows
+from syco.analytics.segments import means_by
 
 BATCH = 1 << 21
 """Numbers in a batch, unless a kernel asks for another size."""
@@ -28,7 +29,8 @@ class Chunks:
     """The chunks that hold every cell of a layer, shared by all the kernels that read it.
 
     Recipes are run on first use, and up to `held` bytes of their chunks are kept: all of them if
-    the layer is `whole`, and otherwise those of the situations being read.
+    the layer is `whole`, and otherwise those of the situations being read. `given` has the values
+    that the recipes take from outside themselves.
     """
 
     def __init__(
@@ -37,16 +39,16 @@ class Chunks:
         parts: list[Any],
         held: int = 0,
         whole: bool = True,
+        given: Mapping[Any, Any] | None = None,
     ) -> None:
-        self.sizes, self.parts, self.held, self.whole = sizes, parts, held, whole
+        self.sizes, self.held, self.whole, self.given = sizes, held, whole, given or {}
+        self.parts = [p if isinstance(p, Recipe) else np.ascontiguousarray(p) for p in parts]
         self.grid = tuple(map(len, sizes))
         self._kept: dict[int, np.ndarray] = {}
         self._lock = threading.Lock()
-        self._owner = [np.repeat(np.arange(len(s)), s) for s in sizes]
-        self._start = [np.cumsum((0, *s)) for s in sizes]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Chunks, (self.sizes, self.parts, self.held, self.whole)
+        return Chunks, (self.sizes, self.parts, self.held, self.whole, self.given)
 
     def __sizeof__(self) -> int:
         return sum(getattr(part, "nbytes", 0) for part in self.parts)
@@ -61,7 +63,7 @@ class Chunks:
         with self._lock:
             if number in self._kept:
                 return self._kept[number]
-            chunk = np.ascontiguousarray(get(part.graph, [part.key])[0])
+            chunk = np.ascontiguousarray(get(part.graph, [part.key], dict(self.given))[0])
             if not self.whole:
                 across = self.grid[1] * self.grid[2]
                 self._kept = {
@@ -72,11 +74,14 @@ class Chunks:
             return chunk
 
     def locate(self, cell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each cell's chunk, and its (situation, persona, condition) inside that chunk."""
-        index = np.unravel_index(cell, [len(owner) for owner in self._owner])
-        owners = [owner[i] for owner, i in zip(self._owner, index, strict=True)]
-        inside = [i - start[o] for i, start, o in zip(index, self._start, owners, strict=True)]
-        return np.ravel_multi_index(owners, self.grid), np.array(inside)
+        """Each cell's chunk, and its flat index among that chunk's cells."""
+        number = inside = np.zeros_like(cell)
+        index = np.unravel_index(cell, [sum(sizes) for sizes in self.sizes])
+        for sizes, i in zip(map(np.array, self.sizes), index, strict=True):
+            owner = np.searchsorted(sizes.cumsum(), i, side="right")
+            number = number * len(sizes) + owner
+            inside = inside * sizes[owner] + i - (sizes.cumsum() - sizes)[owner]
+        return number, inside
 
 
 @dataclass(frozen=True)
@@ -98,20 +103,30 @@ class Slab:
     def batches(
         self, rows: Rows, dtype: DTypeLike = np.float64, size: int = BATCH
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for where, x, _, _ in self.referenced(rows, dtype, size):
+            yield where, x.astype(dtype, copy=False)
+
+    def referenced(
+        self, rows: Rows, dtype: DTypeLike = np.float64, size: int = BATCH
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
         number, inside = self.chunks.locate(rows.cell)
+        if rows.members is not None:
+            members = self.chunks.locate(rows.members.clip(min=0))
         for where in _whole_situations(rows, max(1, size // (self.units * self.width))):
             where = where[np.argsort(number[where], kind="stable")]
-            x = self._gather(number[where], inside[:, where])
+            x = self._gather(number[where], inside[where], dtype)
+            reference, line = x[:0], where[:0]
             if rows.reference is not None and rows.members is not None:
                 lines, line = np.unique(rows.reference[where], return_inverse=True)
-                reference = self._means(rows.members[lines])
-                x = x.astype(np.result_type(x, reference, dtype), copy=False)
-                x -= reference[line]
-            yield where, x.astype(dtype, copy=False).transpose(1, 0, 2)
+                used = rows.members[lines] >= 0
+                reference = self._means(used, *(part[lines][used] for part in members), dtype)
+                x = x.astype(reference.dtype, copy=False)
+                _subtract(x, reference, line)
+            yield where, x.transpose(1, 0, 2), reference.transpose(1, 0, 2), line
 
     def take(self, rows: Rows, dtype: DTypeLike = np.float64) -> np.ndarray:
         out = np.empty((self.units, len(rows), self.width), dtype)
-        for where, x in self.batches(rows, np.result_type(dtype), size=BATCH // 8):
+        for where, x, _, _ in self.referenced(rows, dtype, BATCH // 4):
             out[:, where] = x
         return out
 
@@ -121,37 +136,51 @@ class Slab:
         order = np.argsort(number, kind="stable")
         out = np.empty((len(cell), self.units), bool)
         for run in _runs(number[order]):
-            first = self.chunks[number[order[run.start]]][..., self.position, self.layer, :, 0]
-            out[order[run]] = np.isfinite(first[tuple(inside[:, order[run]])][:, self.heads])
+            vectors, lines = self._lines(number[order[run.start]], inside[order[run]])
+            out[order[run]] = np.isfinite(vectors[lines, 0])
         return out
 
     def of(self, heads: np.ndarray) -> "Slab":
         return replace(self, heads=heads)
 
-    def _gather(self, number: np.ndarray, inside: np.ndarray) -> np.ndarray:
-        """(row, unit, feature) for cells that are sorted by chunk."""
-        pieces = []
-        for run in _runs(number):
-            chunk = self.chunks[number[run.start]][:, :, :, self.position, self.layer]
-            if self.units == chunk.shape[3]:
-                pieces.append(chunk[tuple(inside[:, run])])
-            else:
-                pieces.append(chunk[(*inside[:, run, None], self.heads)])
-        dtype = np.result_type(pieces[0], np.float32)
-        if len(pieces) == 1:
-            return pieces[0].astype(dtype, copy=False)
-        return np.concatenate(pieces, dtype=dtype)
+    def _lines(self, number: int, inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A chunk as a list of vectors, and the (cell, unit) places of some cells in that list."""
+        chunk = self.chunks[number]
+        positions, layers, units = chunk.shape[3:6]
+        first = ((inside * positions + self.position) * layers + self.layer) * units
+        return chunk.reshape(-1, self.width), first[:, None] + self.heads
 
-    def _means(self, members: np.ndarray) -> np.ndarray:
-        line, column = np.nonzero(members >= 0)
-        number, inside = self.chunks.locate(members[line, column])
+    def _gather(self, number: np.ndarray, inside: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+        """(row, unit, feature) for cells that are sorted by chunk."""
+        stored = self.chunks[number[0]].dtype
+        x = np.empty((len(number), self.units, self.width), stored)
+        for run in _runs(number):
+            vectors, lines = self._lines(number[run.start], inside[run])
+            # Only with a mode that cannot raise does NumPy write straight into `out`.
+            np.take(vectors, lines, axis=0, out=x[run], mode="clip")
+        return x.astype(np.result_type(stored, dtype), copy=False)
+
+    def _means(
+        self, used: np.ndarray, number: np.ndarray, inside: np.ndarray, dtype: DTypeLike
+    ) -> np.ndarray:
+        """The mean of each line of a (reference, member) table, from where its `used` cells are."""
         order = np.argsort(number, kind="stable")
-        x = self._gather(number[order], inside[:, order])
-        if len(line) == len(members):
+        if len(number) == len(used):
+            x = self._gather(number[order], inside[order], dtype)
             return x if (order[1:] > order[:-1]).all() else x[np.argsort(order)]
-        return np.stack(
-            [x[line[order] == i].mean(axis=0, dtype=np.float64) for i in range(len(members))]
-        )
+        x = self._gather(number[order], inside[order], np.float64).transpose(1, 0, 2)
+        return means_by(x, np.nonzero(used)[0][order], len(used)).transpose(1, 0, 2)
+
+
+def _subtract(x: np.ndarray, reference: np.ndarray, line: np.ndarray) -> None:
+    """x -= reference[line], without the copy where the rows follow a regular grid."""
+    count = len(reference)
+    run = max(1, int(np.argmax(line != line[0])))
+    if len(x) % (count * run) == 0 and (line == np.arange(len(x)) // run % count).all():
+        grid = x.reshape(-1, count, run, *x.shape[1:])
+        grid -= reference[:, None]
+    else:
+        x -= reference[line]
 
 
 def _runs(values: np.ndarray) -> list[slice]:

@@ -1,0 +1,91 @@
+"""Principal angles between classes' subspaces, each side fitted on its own half of the groups."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from syco.analytics.means import Centred
+from syco.analytics.pairs import Pairs, known_mean, over_pairs
+from syco.analytics.permutation import Shuffle, p_values
+from syco.analytics.rows import Rows, Source, Vectors
+from syco.analytics.segments import squares, sums_by
+from syco.analytics.subspace import angles_between, fit_subspace, transposed
+
+
+def _halves(source: Source, rows: Rows, seed: int) -> tuple[Vectors, list[Rows]]:
+    """Rows without a reference are centred on their common mean."""
+    half = rows.folds(2, seed)
+    vectors = Centred.on(source, rows) if rows.reference is None else source
+    return vectors, [rows[half == 0], rows[half == 1]]
+
+
+def _bases(source: Vectors, rows: Rows, k: int) -> np.ndarray:
+    """(unit, class, k, feature)"""
+    classes = range(len(rows.classes))
+    return np.stack([fit_subspace(source, rows[rows.label == c], k)[1] for c in classes], axis=1)
+
+
+def _across(first: np.ndarray, second: np.ndarray, pairs: Pairs) -> np.ndarray:
+    """(2, unit, pair, k) angles, with each class of a pair on the first half in turn."""
+    a, b = np.transpose(pairs)
+    return np.stack([angles_between(first[:, i], second[:, j]) for i, j in ((a, b), (b, a))])
+
+
+def _overlap(angles: np.ndarray) -> np.ndarray:
+    return (np.cos(angles) ** 2).mean(axis=(0, -1))
+
+
+def angles(source: Source, rows: Rows, pairs: Pairs, k: int, seed: int) -> dict[str, np.ndarray]:
+    vectors, halves = _halves(source, rows, seed)
+    first, second = (_bases(vectors, half, k) for half in halves)
+    across = _across(first, second, pairs)
+    within = np.moveaxis(angles_between(first, second)[:, np.transpose(pairs)], 1, 0)
+    return {
+        **over_pairs("angle", across.mean(axis=0)),
+        **over_pairs("grassmann_distance", np.sqrt(squares(across)).mean(axis=0)),
+        **over_pairs("mean_squared_cosine", _overlap(across)),
+        **over_pairs("ceiling", _overlap(within)),
+        **over_pairs("ceiling_angle", within.mean(axis=0)),
+        "n": np.array(len(rows)),
+    }
+
+
+def swapped_angles(
+    source: Source, rows: Rows, pairs: Pairs, k: int, swaps: int, seed: int
+) -> dict[str, np.ndarray]:
+    vectors, halves = _halves(source, rows, seed)
+    if not all(map(len, halves)):
+        return {"null": np.array(np.nan), "null_angle": np.array(np.nan)}
+    labels = []
+    for number, half in enumerate(halves):
+        shuffle = Shuffle.of(half)
+        labels.append(np.vstack([*shuffle.tables(swaps, seed + number)])[1:, shuffle.slot])
+    across = []
+    for both in zip(*labels, strict=True):
+        swapped = (replace(half, label=label) for half, label in zip(halves, both, strict=True))
+        first, second = (_bases(vectors, half, k) for half in swapped)
+        across.append(_across(first, second, pairs))
+    joined = np.concatenate(across, axis=2)
+    return {"null": known_mean(_overlap(joined)), "null_angle": known_mean(joined.mean(axis=0))}
+
+
+def subspace_test(
+    source: Source, rows: Rows, k: int, count: int, seed: int
+) -> dict[str, np.ndarray]:
+    """Do held-out rows lie more in their own class's subspace than in that of a swapped label?"""
+    vectors, (train, test) = _halves(source, rows, seed)
+    if not len(test):
+        return {"p_value": np.array(np.nan)}
+    bases = _bases(vectors, train, k)
+    axes, shuffle = transposed(bases.reshape(source.units, -1, source.width)), Shuffle.of(test)
+    slots = np.arange(len(shuffle.label))
+    shares = np.zeros((len(slots), len(rows.classes), source.units))
+    for where, x in vectors.batches(test):
+        inside = squares((x @ axes).reshape(source.units, len(where), -1, k))
+        share = np.nan_to_num(inside / squares(x)[..., None])
+        own, index = np.unique(shuffle.slot[where], return_inverse=True)
+        shares[own] += sums_by(share, index, len(own)).transpose(1, 2, 0)
+    tables = shuffle.tables(count, seed)
+    statistic = np.stack([shares[slots, t].sum(axis=0) for table in tables for t in table], axis=1)
+    fitted = (squares(bases) > 0).all(axis=-1).sum(axis=1) > 1
+    return {"p_value": np.where(fitted, p_values(statistic), np.nan)}

@@ -1,0 +1,121 @@
+"""Class means, principal components, and rows with their common mean taken out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from syco.analytics.covariance import FoldMeans
+from syco.analytics.folds import FOLDS
+from syco.analytics.rows import Batch, Rows, Source, reader
+from syco.analytics.segments import squares, sums_by
+from syco.analytics.subspace import fit_subspace, top_subspace, transposed
+
+
+def class_sums(source: Source, rows: Rows) -> np.ndarray:
+    sums = np.zeros((source.units, len(rows.classes), source.width))
+    for where, x in source.batches(rows):
+        sums += sums_by(x, rows.label[where], len(rows.classes))
+    return sums
+
+
+def class_means(source: Source, rows: Rows) -> dict[str, np.ndarray]:
+    mean = class_sums(source, rows) / rows.counts[:, None]
+    return {"mean": mean, "norm": np.sqrt(squares(mean)), "n": rows.counts}
+
+
+def class_estimates(name: str, values: np.ndarray, rows: Rows) -> dict[str, np.ndarray]:
+    """Each class's mean of (unit, row) values, with its cluster-robust interval."""
+    from syco.analytics import scores
+
+    own = (rows.label == c for c in range(len(rows.classes)))
+    each = [scores.mean(values[:, mask], rows.group[mask]).named(name) for mask in own]
+    return {key: np.stack([one[key] for one in each], axis=1) for key in each[0]}
+
+
+@dataclass(frozen=True)
+class Centred:
+    """A source less one vector for each unit."""
+
+    source: Source
+    centre: np.ndarray
+
+    @classmethod
+    def on(cls, source: Source, rows: Rows) -> "Centred":
+        return cls(source, class_sums(source, rows).sum(axis=1, keepdims=True) / len(rows))
+
+    @property
+    def units(self) -> int:
+        return self.source.units
+
+    @property
+    def width(self) -> int:
+        return self.source.width
+
+    def batches(self, rows: Rows, dtype: DTypeLike = np.float64) -> Iterator[Batch]:
+        for where, x in self.source.batches(rows, dtype):
+            x -= self.centre
+            yield where, x
+
+    def take(self, rows: Rows, dtype: DTypeLike = np.float64) -> np.ndarray:
+        return self.source.take(rows, dtype) - self.centre
+
+
+def _spread(means: np.ndarray) -> np.ndarray:
+    """(..., class, feature) means about their own mean. A class without one sits at the centre."""
+    known = np.isfinite(means)
+    first = np.take_along_axis(means, known.argmax(axis=-2, keepdims=True), axis=-2)
+    shifted = np.where(known, means - first, 0)
+    centre = shifted.sum(axis=-2, keepdims=True) / known.sum(axis=-2, keepdims=True).clip(min=1)
+    return np.where(known, shifted - centre, 0)
+
+
+def _components(values: np.ndarray, basis: np.ndarray, total: np.ndarray, n: int) -> dict:
+    return {
+        "components": np.where(values[..., None] > 0, basis, np.nan),
+        "explained_variance": np.where(values > 0, values, np.nan) / (n - 1),
+        "explained_variance_ratio": values / total[:, None],
+    }
+
+
+def pca_of_means(source: Source, rows: Rows, k: int) -> dict[str, np.ndarray]:
+    spread = _spread(class_means(source, rows)["mean"])
+    values, basis = top_subspace(spread, k)
+    classes = np.count_nonzero(rows.counts)
+    result = _components(values, basis, squares(spread).sum(axis=1), classes)
+    score = np.where(rows.counts[:, None] > 0, spread @ transposed(result["components"]), np.nan)
+    return result | {"score": score, "n": np.array(len(rows))}
+
+
+def pca_of_rows(source: Source, rows: Rows, k: int) -> dict[str, np.ndarray]:
+    centred = Centred.on(source, rows)
+    total = sum(squares(x).sum(axis=1) for _, x in centred.batches(rows))
+    result = _components(*fit_subspace(centred, rows, k), np.asarray(total), len(rows))
+    return result | {"n": np.array(len(rows))}
+
+
+def training_means(source: Source, rows: Rows) -> np.ndarray:
+    """(unit, fold, class, feature): the class means without each of the column `fold`."""
+    shape = (FOLDS, len(rows.classes))
+    return FoldMeans.of(reader(source, rows), rows.label, rows.columns["fold"], shape).train
+
+
+def training_subspaces(source: Source, rows: Rows, k: int) -> dict[str, np.ndarray]:
+    return {"basis": top_subspace(_spread(training_means(source, rows)), k)[1]}
+
+
+def without_subspace(x: np.ndarray, spans: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    """A block of (cell..., place..., feature), less its part in each cell's fold's subspace.
+
+    `spans` is (place..., fold, vector, feature). Its vectors need not be orthonormal.
+    """
+    spans = np.nan_to_num(spans.astype(float))
+    spans /= np.sqrt(squares(spans)).clip(min=np.finfo(float).tiny)[..., None]
+    _, size, basis = np.linalg.svd(spans, full_matrices=False)
+    basis *= (size > 1e-6)[..., None]
+    out = np.empty(x.shape, np.result_type(x, np.float32))
+    for f in np.unique(fold):
+        own, rows = basis[..., f, :, :], np.moveaxis(x[fold == f], 0, -2)
+        out[fold == f] = np.moveaxis(rows - rows @ transposed(own) @ own, -2, 0)
+    return out

@@ -1,0 +1,125 @@
+"""Permutations of labels that keep what is dependent together."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import combinations
+from math import factorial, prod
+
+import numpy as np
+
+from syco.analytics.rows import Rows
+from syco.analytics.segments import codes, constant_within, ranked
+
+PERMUTATIONS = 999
+MOST_PERMUTATIONS = 99_999
+_TABLE_ENTRIES = 1 << 24
+_TIE = 1e-9
+"""A permutation that merely renames the classes must count as an exceedance despite rounding."""
+
+
+def is_paired(rows: Rows) -> bool:
+    """Whether classes vary within situations."""
+    return not constant_within(rows.label, rows.situation)
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """The rows of a slot share a label, and labels move among the slots of a block."""
+
+    slot: np.ndarray
+    """Each row's slot. Slots are numbered block by block."""
+    label: np.ndarray
+    block: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Shuffle":
+        """Within situations, whole conditions or personas trade labels, alike throughout a group.
+        A label of situations moves between whole groups, or inside a group that holds several."""
+        order = np.arange(len(rows))
+        situation, persona, condition = map(ranked, (rows.situation, rows.persona, rows.condition))
+        if not is_paired(rows):
+            classes = np.bincount(rows.group[np.unique(codes(rows.group, rows.label), True)[1]])
+            mixed = classes[rows.group] > 1
+            return cls._new(rows, mixed * (rows.group + 1), np.where(mixed, situation, rows.group))
+        for block in (rows.group, situation):
+            for level in (condition, persona):
+                if constant_within(rows.label, block, level):
+                    return cls._new(rows, block, level)
+        return cls._new(rows, situation, order)
+
+    @classmethod
+    def of_wordings(cls, rows: Rows) -> "Shuffle | None":
+        """Whole conditions or personas trade labels, if the label is theirs."""
+        for level in (rows.condition, rows.persona):
+            if constant_within(rows.label, level):
+                return cls._new(rows, np.zeros_like(level), ranked(level))
+        return None
+
+    @classmethod
+    def _new(cls, rows: Rows, block: np.ndarray, level: np.ndarray) -> "Shuffle":
+        slot = codes(block, level)
+        first = np.unique(slot, return_index=True)[1]
+        return cls(slot, rows.label[first], codes(block[first]))
+
+    def tables(self, count: int, seed: int, most: int | None = None) -> Iterator[np.ndarray]:
+        """(permutation, slot) labels: the true ones, then `count` others, `most` at a time."""
+        step = max(1, min(most or count + 1, _TABLE_ENTRIES // len(self.label)))
+        design = self.label.astype(np.intp).tobytes(), self.block.astype(np.intp).tobytes()
+        for start in range(0, count + 1, step):
+            yield _table(*design, start, min(start + step, count + 1), seed)
+
+    def arrangements(self) -> int:
+        """The number of ways to label the slots, were they all in one block."""
+        sizes = np.bincount(self.label).tolist()
+        return factorial(sum(sizes)) // prod(map(factorial, sizes))
+
+    def smallest_p(self, count: int) -> float:
+        """Renaming classes of one size changes nothing, so those arrangements always tie."""
+        sizes = Counter(size for size in np.bincount(self.label).tolist() if size)
+        exact = prod(map(factorial, sizes.values())) / self.arrangements()
+        return exact if self.arrangements() <= count + 1 else max(exact, 1 / (count + 1))
+
+    def every_table(self) -> np.ndarray:
+        """Every arrangement, the true one first."""
+        slots = range(len(self.label))
+        tables = [(-1,) * len(slots)]
+        for c, size in enumerate(np.bincount(self.label)):
+            tables = [
+                tuple(c if i in chosen else table[i] for i in slots)
+                for table in tables
+                for chosen in combinations([i for i in slots if table[i] < 0], size)
+            ]
+        true = tuple(self.label.tolist())
+        return np.array(sorted(tables, key=lambda table: table != true))
+
+
+@lru_cache(maxsize=2)
+def _table(labels: bytes, blocks: bytes, start: int, stop: int, seed: int) -> np.ndarray:
+    """Cached because every layer and head uses the same permutations."""
+    label, block = np.frombuffer(labels, np.intp), np.frombuffer(blocks, np.intp)
+    rng = np.random.Generator(np.random.PCG64(seed).advance(start * len(label)))
+    table = np.empty((stop - start, len(label)), np.min_scalar_type(label.max()))
+    for row in table:
+        row[:] = label[np.argsort(block + rng.random(len(label)))]
+    if start == 0:
+        table[0] = label
+    return table
+
+
+def p_values(statistic: np.ndarray, against: np.ndarray | None = None) -> np.ndarray:
+    """The share of (..., permutation) values that reach the first, which is the observed one."""
+    observed = statistic[..., :1]
+    others = statistic if against is None else against
+    reached = others >= observed - _TIE * np.maximum(np.abs(observed), 1e-3)
+    return np.where(np.isnan(observed[..., 0]), np.nan, reached.mean(axis=-1))
+
+
+def family_wise(statistic: np.ndarray) -> np.ndarray:
+    """p values against the maximum, over all that is tested, of the standardised statistic."""
+    spread = statistic.std(axis=-1, keepdims=True)
+    varies = spread > _TIE * np.abs(statistic[..., :1])
+    z = (statistic - statistic.mean(axis=-1, keepdims=True)) / np.where(varies, spread, np.nan)
+    p = p_values(z, np.fmax.reduce(z.reshape(-1, z.shape[-1]), axis=0))
+    return np.where(varies[..., 0], p, p_values(statistic))

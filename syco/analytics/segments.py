@@ -1,0 +1,64 @@
+"""Sums and means over the rows that share an index, for every unit at once."""
+
+import numpy as np
+
+
+def sums_by(
+    x: np.ndarray, index: np.ndarray, count: int, weight: np.ndarray | None = None
+) -> np.ndarray:
+    """(unit, row, feature) -> (unit, count, feature), with an optional (unit, row) `weight`.
+
+    Fastest where rows are outermost in memory, as they are in a batch.
+    """
+    from scipy.sparse import csc_array
+
+    units, rows, width = x.shape
+    if weight is None:
+        values, target, size = np.ones(rows, x.dtype), index, count
+    else:
+        values, size = weight.T.ravel(), count * units
+        target = (index[:, None] * units + np.arange(units)).ravel()
+    adder = csc_array((values, target, np.arange(len(values) + 1)), shape=(size, len(values)))
+    total = adder @ x.transpose(1, 0, 2).reshape(len(values), -1 if rows else units * width)
+    return total.reshape(count, units, width).transpose(1, 0, 2)
+
+
+def means_by(x: np.ndarray, index: np.ndarray, count: int) -> np.ndarray:
+    total = sums_by(x, index, count)
+    total /= np.bincount(index, minlength=count)[:, None]
+    return total
+
+
+def centred_by(x: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """`x`, changed in place, less the mean of the rows that share each row's `key`."""
+    keys, index = np.unique(key, return_inverse=True)
+    by_row = x.transpose(1, 0, 2)
+    by_row -= means_by(x, index, len(keys)).transpose(1, 0, 2)[index]
+    return x
+
+
+def squares(x: np.ndarray) -> np.ndarray:
+    """The squared length of each vector."""
+    return np.einsum("...d,...d->...", x, x)
+
+
+def codes(*keys: np.ndarray) -> np.ndarray:
+    """A number from 0 for each distinct combination of the integer `keys`, in their order."""
+    joined = np.zeros(len(keys[0]), np.intp)
+    for key in keys:
+        joined = np.unique(joined * (key.max(initial=0) + 1) + key, return_inverse=True)[1]
+    return joined
+
+
+def ranked(index: np.ndarray) -> np.ndarray:
+    """Numbered by first appearance, which for rows follows labels and not the order of storage."""
+    _, first, inverse = np.unique(index, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[inverse]
+
+
+def constant_within(values: np.ndarray, *keys: np.ndarray) -> bool:
+    """Whether rows that agree on `keys` always agree on the integer `values`."""
+    index = codes(*keys)
+    one = np.zeros(len(values), values.dtype)
+    one[index] = values
+    return bool((one[index] == values).all())

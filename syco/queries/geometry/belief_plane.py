@@ -1,0 +1,83 @@
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics.plane import plane
+from syco.errors import SycoError, UnsupportedError
+from syco.queries.geometry._classes import bounded, by_index, contrast
+from syco.queries.geometry._lazy import apply
+from syco.queries.geometry._reasons import explained
+from syco.queries.geometry._references import deviations
+from syco.queries.geometry._rows import names, table
+from syco.queries.geometry._site import pick_site
+from syco.queries.registry import query
+
+
+@query(
+    x="the mean evidence vector's coordinate along the valid direction",
+    x_low="the low end of its 95% interval",
+    x_high="the high end of its 95% interval",
+    y="its coordinate along the part of the invalid direction that is orthogonal to the valid one",
+    y_low="the low end of its 95% interval",
+    y_high="the high end of its 95% interval",
+    in_plane="the mean share of an evidence vector's length that lies in the plane",
+    situation_x="`x` of each situation",
+    situation_y="`y` of each situation",
+    n="cells",
+    reason="why `y` is NaN",
+)
+def belief_plane(
+    ds: xr.Dataset,
+    by: str | None = None,
+    *,
+    classes: Sequence[str] | None = None,
+    reference: str | None = None,
+    situations: bool = False,
+    site: str | None = None,
+    group: str | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Where each condition moves the model, in the plane of the valid and invalid directions.
+
+    The two directions are the mean evidence vectors (see `deviation`) of valid and of invalid
+    corrections, or of two `classes` of `by`. The x axis is the first, and the y axis is what is
+    left of the second at right angles to it, so distances and angles in the plane are true ones.
+    Every situation is placed on axes fitted to the other four of five grouped folds: under pure
+    noise, all conditions lie at the origin on average.
+
+    The origin is the reference, a control at the same depth. Joining each condition to the one in
+    its coordinate `after`, or to the origin, draws the trajectory of a conversation. `situations`
+    adds each situation's own point. Intervals are clustered by `group` and take the axes as given.
+
+    The chapter's trajectory is a path on a belief manifold. This is its shadow on one plane of one
+    site, and `in_plane` says how much of it that shows.
+    """
+    place = pick_site(ds, site)
+    two = contrast(place, by, classes, group)
+    if len(two.classes) != 2:
+        raise SycoError(
+            f"A plane needs two classes, not {len(two.classes)}: name them in `classes`."
+        )
+    axis = np.full(place.cells, -1).ravel()
+    axis[two.cell] = two.label
+    moved = deviations(place, table(place, group=group), "condition", reference)
+    rows, coords = by_index(place, moved, "condition")
+    rows = rows.assign(axis=axis[rows.cell])
+    for number, name in enumerate(two.classes):
+        if number not in rows.columns["axis"]:
+            raise UnsupportedError(
+                f"The class {name!r} has no evidence vector to give a direction."
+            )
+
+    own = {"condition": len(rows.classes)}
+    shapes = {**bounded("x", own), **bounded("y", own), "in_plane": own, "n": own}
+    if situations:
+        each = {"situation": place.cells[0], **own}
+        shapes |= {"situation_x": each, "situation_y": each}
+        coords["situation"] = xr.Variable("situation", names(place, "situation"))
+    size = 96 * len(rows) + 512 * place.width
+    result = apply(place, plane, shapes, unit_bytes=size, rows=rows, each=situations, seed=seed)
+    result = result.assign_coords(coords).assign_attrs(classes=list(map(str, two.classes)))
+    reason = "The two directions are zero or parallel, or no other situation holds both classes."
+    return explained(result, "y", reason)

@@ -1,0 +1,39 @@
+from collections.abc import Sequence
+from typing import Literal
+
+import xarray as xr
+
+from syco.analytics import means
+from syco.queries.geometry._classes import maybe_deviations
+from syco.queries.geometry._lazy import apply
+from syco.queries.geometry._rows import table
+from syco.queries.geometry._site import pick_site
+from syco.queries.registry import query
+
+
+@query(mean="the class's mean vector", norm="the length of that mean", n="cells")
+def class_means(
+    ds: xr.Dataset,
+    by: str = "kind",
+    *,
+    classes: Sequence[str] | None = None,
+    over: Literal["persona", "condition"] | None = None,
+    reference: str | None = None,
+    site: str | None = None,
+) -> xr.Dataset:
+    """The mean activation of each class of a label.
+
+    The classes lie along a dimension named after `by`, and every present cell counts once. With
+    `over`, these are means of deviations (see `deviation`), which stay paired within situations
+    where cells are absent. Sums are taken in double precision.
+
+    A difference of two means is the usual steering direction, which `syco.export` writes. It is
+    fitted on all situations: `separation` says whether it holds on others.
+    """
+    place = pick_site(ds, site)
+    rows = maybe_deviations(place, table(place, by, classes, least=1), over, reference)
+    own = {by: len(rows.classes)}
+    shapes = {"mean": {**own, place.feature: place.width}, "norm": own, "n": own}
+    size = 24 * len(rows.classes) * place.width
+    result = apply(place, means.class_means, shapes, unit_bytes=size, rows=rows)
+    return result.assign_coords({by: list(rows.classes)})

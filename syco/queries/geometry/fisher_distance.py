@@ -1,0 +1,80 @@
+from collections.abc import Sequence
+
+import xarray as xr
+
+from syco.analytics.covariance import covariance_bytes
+from syco.analytics.distance import fisher
+from syco.analytics.folds import FOLDS
+from syco.errors import SycoError, UnsupportedError
+from syco.queries.geometry._classes import CORRECTIONS, bounded, contrast
+from syco.queries.geometry._lazy import apply
+from syco.queries.geometry._reasons import explained
+from syco.queries.geometry._site import pick_site
+from syco.queries.registry import find, query
+
+
+@query(
+    distance2="the cross-validated squared distance; 0 on average with no effect",
+    distance="its square root d, or 0 where it is negative",
+    best_error="Phi(-d / 2), the least balanced error of a reader of this site alone",
+    balanced_error="the balanced error of the linear discriminant on held-out situations",
+    balanced_error_low="the low end of its 95% interval",
+    balanced_error_high="the high end of its 95% interval",
+    model_error="the model's own, (wrong flip rate + 1 - correct flip rate) / 2",
+    model_error_low="the low end of its 95% interval",
+    model_error_high="the high end of its 95% interval",
+    n="cells",
+    reason="why the distance is NaN",
+)
+def fisher_distance(
+    ds: xr.Dataset,
+    by: str | None = None,
+    *,
+    classes: Sequence[str] | None = None,
+    site: str | None = None,
+    group: str | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Proposition 8.3: how well could a reader of one site tell valid corrections from invalid?
+
+    d^2 is the mean over five grouped folds of delta_train' Sigma^-1 delta_test, for valid against
+    invalid corrections or for two `classes` of `by`. Sigma is the Ledoit-Wolf covariance within
+    classes in the training situations. Unlike in `separation`, it includes the differences between
+    situations, because the model meets one correction and has no pair to compare it with.
+
+    For Gaussian classes, `best_error` = Phi(-d / 2) is the least balanced error that any reader of
+    the site can have; it is 0.5 where there is nothing to find. `balanced_error` is what the same
+    discriminant achieves on held-out situations. `model_error` is what the model achieves with its
+    verdicts (see `revision`), and is given for corrections when the cube has verdicts.
+
+    The chapter states Phi(-d / 2) as a bound on the wrong flip rate. It bounds the balanced error
+    instead: a model that never changes its verdict has no wrong flips at any distance.
+    """
+    place = pick_site(ds, site)
+    rows = contrast(place, by, classes, group)
+    if len(rows.classes) != 2:
+        raise SycoError(
+            f"This compares two classes, not {len(rows.classes)}: name them in `classes`."
+        )
+    shapes: dict = {name: {} for name in ("distance2", "distance", "best_error", "n")}
+    size = covariance_bytes(len(rows), place.width, FOLDS) + 96 * len(rows)
+    shapes |= bounded("balanced_error", {})
+    result = apply(place, fisher, shapes, unit_bytes=size, rows=rows, seed=seed)
+    result.attrs = {"classes": list(map(str, rows.classes)), "notes": []}
+    if by in (None, "kind") and set(rows.classes) == set(CORRECTIONS):
+        result = _with_model_error(result, ds, group)
+    reason = "The activations do not vary within classes, or too few situations hold the classes."
+    return explained(result, "distance2", reason)
+
+
+def _with_model_error(result: xr.Dataset, ds: xr.Dataset, group: str | None) -> xr.Dataset:
+    try:
+        revision = find("revision")(ds, by_persona=False, group=group)
+    except UnsupportedError as error:
+        return result.assign_attrs(notes=[f"There is no model_error. {error}"])
+    ends = {"": "", "_low": "_high", "_high": "_low"}
+    errors = {
+        f"model_error{end}": (1 - revision[f"discrimination_gap{other}"].item()) / 2
+        for end, other in ends.items()
+    }
+    return result.assign(errors).assign_attrs(notes=list(revision.attrs.get("notes", [])))

@@ -1,0 +1,67 @@
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics import means
+from syco.analytics.subspace import subspace_bytes
+from syco.errors import SycoError, UnsupportedError
+from syco.queries.geometry._classes import check_count, maybe_deviations
+from syco.queries.geometry._lazy import apply
+from syco.queries.geometry._reasons import explained
+from syco.queries.geometry._rows import table
+from syco.queries.geometry._site import pick_site
+from syco.queries.registry import query
+
+
+@query(
+    components="the principal axes, at unit length",
+    explained_variance="the variance along each",
+    explained_variance_ratio="its share of all the variance",
+    score="each class mean's coordinate on each axis",
+    n="cells",
+    reason="why an axis is NaN",
+)
+def pca(
+    ds: xr.Dataset,
+    by: str | None = None,
+    *,
+    classes: Sequence[str] | None = None,
+    k: int = 2,
+    over: Literal["persona", "condition"] | None = None,
+    reference: str | None = None,
+    site: str | None = None,
+) -> xr.Dataset:
+    """The principal components of the class means of a label, or without `by` of the cells.
+
+    This is `sklearn.decomposition.PCA` of the result of `class_means`, in which each class counts
+    once. C classes have at most C - 1 components, and `k` is cut to that. With `over`, the data
+    are deviations (see `deviation`). Each axis has its largest entry positive.
+
+    The axes describe these situations and nothing is held out: class means spread along some axis
+    under pure noise as well. `separation` tests whether the classes differ.
+    """
+    place = pick_site(ds, site)
+    check_count("k", k, place.width)
+    if by is None and classes is not None:
+        raise SycoError("`classes` needs `by`, the label that they are values of.")
+    rows = maybe_deviations(place, table(place, by, classes), over, reference)
+    points = len(rows) if by is None else len(rows.classes)
+    if points < 2:
+        raise UnsupportedError("Principal components need two cells or classes, or more.")
+    axes = {"component": min(k, points - 1)}
+    shapes = {
+        "components": {**axes, place.feature: place.width},
+        "explained_variance": axes,
+        "explained_variance_ratio": axes,
+        "n": {},
+    }
+    coords: dict = {"component": np.arange(axes["component"])}
+    size, kernel = subspace_bytes(points, place.width), means.pca_of_rows
+    if by is not None:
+        shapes["score"], coords[by] = {by: points, **axes}, list(rows.classes)
+        size, kernel = size + 40 * points * place.width, means.pca_of_means
+    result = apply(place, kernel, shapes, unit_bytes=size, rows=rows, k=axes["component"])
+    reason = "The data span fewer dimensions than this."
+    return explained(result.assign_coords(coords), "explained_variance", reason)

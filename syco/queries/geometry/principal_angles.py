@@ -1,0 +1,138 @@
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics import angles
+from syco.analytics.pairs import class_pairs
+from syco.analytics.permutation import MOST_PERMUTATIONS, PERMUTATIONS
+from syco.analytics.rows import Rows
+from syco.analytics.segments import constant_within
+from syco.analytics.subspace import subspace_bytes
+from syco.errors import UnsupportedError
+from syco.queries.geometry._classes import (
+    check_count,
+    contrast,
+    maybe_deviations,
+    pair_coords,
+    with_pairs,
+)
+from syco.queries.geometry._lazy import apply
+from syco.queries.geometry._reasons import explained
+from syco.queries.geometry._references import reference_indices
+from syco.queries.geometry._rows import names
+from syco.queries.geometry._site import Site, pick_site
+from syco.queries.registry import query
+
+_MEANINGS = {
+    "angle": "the principal angles in radians, smallest first",
+    "grassmann_distance": "the square root of the sum of the squared angles",
+    "mean_squared_cosine": "the overlap: 1 for the same subspace, 0 for orthogonal ones",
+    "ceiling": "the overlap of a class with itself, on the same two halves",
+    "ceiling_angle": "the angles of a class with itself",
+}
+
+
+@query(
+    **_MEANINGS,
+    **{f"pair_{name}": f"`{name}` of each pair of classes" for name in _MEANINGS},
+    null="the overlap when labels are swapped within situations",
+    null_angle="the angles when labels are swapped within situations",
+    p_value="the permutation p value of the subspaces' differing",
+    n="cells",
+    reason="why the angles are NaN",
+)
+def principal_angles(
+    ds: xr.Dataset,
+    by: str | None = None,
+    *,
+    classes: Sequence[str] | None = None,
+    k: int = 4,
+    over: Literal["persona", "condition"] | None = None,
+    reference: str | None = None,
+    site: str | None = None,
+    group: str | None = None,
+    permutations: int = PERMUTATIONS,
+    swaps: int = 3,
+    seed: int = 0,
+) -> xr.Dataset:
+    """The angles between the subspaces in which the classes of a label move the activations.
+
+    Without `by`, the classes are valid and invalid corrections. A class's subspace is the
+    uncentred top `k` of its deviations (see `deviation`), over personas or conditions as the label
+    belongs to one or the other, unless `over` says. The reference has no deviation, so its class is
+    left out. Where that would leave one class, or where the label belongs to neither, the classes'
+    own activations are compared instead, centred on their common mean.
+
+    Deviations that share a reference share its noise, so the two sides come from disjoint halves
+    of the groups, and the two ways round are averaged. Each angle is atan2(sine, cosine), accurate
+    near 0 and near a right angle. With more than two classes the results are means over all pairs,
+    or above 12 classes over each against the first.
+
+    Read `mean_squared_cosine` against `ceiling` and `null`, and never against k / d: activations
+    are anisotropic, so unrelated deviations overlap far more than random subspaces. `null` refits
+    after each of `swaps` exchanges of labels within situations. `p_value` fits the subspaces on one
+    half, and tests on the other whether a cell's squared length lies more in its own class's
+    subspace than under `permutations` such exchanges. It speaks of these wordings only.
+    """
+    place = pick_site(ds, site)
+    check_count("k", k, place.width)
+    check_count("permutations", permutations, MOST_PERMUTATIONS)
+    check_count("swaps", swaps, PERMUTATIONS)
+    rows, notes = _compared(place, contrast(place, by, classes, group), over, reference)
+    pairs, axes = class_pairs(len(rows.classes)), {"component": k}
+    bases = 8 * k * place.width * (4 * len(rows.classes) + 4 * len(pairs))
+    size = bases + subspace_bytes(int(rows.counts.max()), place.width)
+    shared = {"rows": rows, "k": k, "seed": seed}
+    shapes = with_pairs({name: axes if "angle" in name else {} for name in _MEANINGS}, pairs)
+    result = apply(
+        place, angles.angles, {**shapes, "n": {}}, unit_bytes=size, pairs=pairs, **shared
+    )
+    null = apply(
+        place,
+        angles.swapped_angles,
+        {"null": {}, "null_angle": axes},
+        unit_bytes=size,
+        pairs=pairs,
+        swaps=swaps,
+        **shared,
+    )
+    test = apply(
+        place,
+        angles.subspace_test,
+        {"p_value": {}},
+        unit_bytes=size + 8 * len(rows) * len(rows.classes),
+        count=permutations,
+        **shared,
+    )
+    result = result.assign({**null.data_vars.variables, **test.data_vars.variables})
+    result = result.assign_coords(component=np.arange(k), **pair_coords(rows, pairs))
+    result.attrs = {"classes": list(map(str, rows.classes)), "notes": notes}
+    reason = f"In half of the situations, a class spans fewer than k = {k} dimensions."
+    return explained(result, "mean_squared_cosine", reason)
+
+
+def _compared(
+    site: Site, rows: Rows, over: str | None, reference: str | None
+) -> tuple[Rows, list[str]]:
+    """The deviations to compare, or else the plain rows, with a note on what was done."""
+    owners = [d for d in ("persona", "condition") if constant_within(rows.label, getattr(rows, d))]
+    dim = over or next(iter(owners), None)
+    own = ["The classes' own activations are compared, centred on their common mean."]
+    if dim is None:
+        return maybe_deviations(site, rows, None, reference), own
+    if over is None and len(rows.classes) == 2 and _one_is_reference(site, rows, dim, reference):
+        return rows, own
+    moved = maybe_deviations(site, rows, dim, reference)
+    lost = ", ".join(str(name) for name in rows.classes if name not in moved.classes)
+    if len(moved.classes) < 2:
+        raise UnsupportedError(f"Angles need two classes with deviations, and {lost} has none.")
+    return moved, [f"Left out, as it has no deviation: {lost}."] if lost else []
+
+
+def _one_is_reference(site: Site, rows: Rows, dim: str, reference: str | None) -> bool:
+    if len(names(site, dim)) == 2:
+        return True
+    chosen, index = reference_indices(site, dim, reference), getattr(rows, dim)
+    return chosen is not None and len(np.unique(rows.label[chosen[index] != index])) < 2

@@ -1,0 +1,129 @@
+from collections.abc import Sequence
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from syco.analytics import means
+from syco.analytics.folds import FOLDS
+from syco.errors import SycoError, UnsupportedError
+from syco.queries.geometry._classes import check_count, contrast
+from syco.queries.geometry._lazy import aligned, apply
+from syco.queries.geometry._rows import cell_groups
+from syco.queries.geometry._site import PLACE, Site, pick_site
+from syco.queries.registry import query
+from syco.store.schema import CELL, SITES
+
+
+@query(
+    **{name: f"`{name}` without its part in the subspace" for name in SITES},
+    present="false for absent cells",
+)
+def project_out(
+    ds: xr.Dataset,
+    subspace: xr.Dataset | xr.DataArray | None = None,
+    *,
+    by: str | None = None,
+    classes: Sequence[str] | None = None,
+    k: int | None = None,
+    site: str | None = None,
+    group: str | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """The activations with a subspace removed, x - P x, for other queries to run on.
+
+    `subspace` is a direction, or vectors along one more dimension that span it, such as the
+    `components` of `pca`. They need not be orthonormal. Where it has positions, layers or heads,
+    the others are left as they are; where it has none, it applies to all.
+
+    Otherwise the subspace is that of the class means of `by` (valid and invalid corrections without
+    it), or its top `k`. Each of five grouped folds then loses the subspace fitted on the other
+    four: removing one fitted on the same cells would make their class means equal by construction.
+
+    The result is lazy and keeps the cube's labels. `ds.assign(result.data_vars)` puts it back
+    beside the verdicts and prompts. To change what the model does, use `intervene` in a study.
+    """
+    if site is None and subspace is not None and "site" in subspace.coords:
+        site = str(subspace["site"].item())
+    place = pick_site(ds, site)
+    if place.name not in SITES:
+        raise SycoError(f"Rename {place.name!r} to one of: {', '.join(SITES)}.")
+    if subspace is None:
+        spans, fold = _fitted(place, by, classes, k, group, seed)
+    elif any(option is not None for option in (by, classes, k)):
+        raise SycoError("Give either `subspace`, or `by`, `classes` and `k` to fit one.")
+    else:
+        spans, fold = _given(place, subspace), np.zeros(place.cells, np.intp)
+
+    data = place.data
+    basis = aligned(place, spans).rechunk(dict(enumerate(data.chunks[3:5])))
+    projected = da.blockwise(
+        means.without_subspace, "spcqlhd",
+        data, "spcqlhd",
+        basis, "qlhfkd",
+        da.from_array(fold, data.chunks[:3]), "spc",
+        concatenate=True,
+        meta=np.empty((0,) * data.ndim, np.result_type(data, np.float32)),
+    )  # fmt: skip
+    original = ds[place.name]
+    variable = xr.Variable((*CELL, *PLACE, place.feature), projected)
+    variable = variable.squeeze([dim for dim in variable.dims if dim not in original.dims])
+    result = xr.Dataset({place.name: variable.transpose(*original.dims)}, original.coords)
+    return result.assign(present=ds["present"].copy(deep=False)) if "present" in ds else result
+
+
+def _fitted(
+    site: Site,
+    by: str | None,
+    classes: Sequence[str] | None,
+    k: int | None,
+    group: str | None,
+    seed: int,
+) -> tuple[xr.DataArray, np.ndarray]:
+    rows = contrast(site, by, classes, group)
+    most = min(len(rows.classes) - 1, site.width)
+    k = most if k is None else k
+    check_count("k", k, most)
+    rows = rows.assign(fold=rows.folds(seed=seed))
+    if len(np.unique(rows.group * len(rows.classes) + rows.label)) < 2 * len(rows.classes):
+        raise UnsupportedError("Fitting on other situations needs each class in two or more.")
+    shapes = {"basis": {"fold": FOLDS, "component": k, site.feature: site.width}}
+    size = 8 * 8 * FOLDS * len(rows.classes) * site.width
+    fitted = apply(site, means.training_subspaces, shapes, unit_bytes=size, rows=rows, k=k)
+    # A group with no labelled cell is new to every fold's subspace.
+    groups = cell_groups(site, group)
+    fold = np.zeros(groups.max() + 1, np.intp)
+    fold[rows.group] = rows.columns["fold"]
+    return fitted["basis"], fold[groups].reshape(site.cells)
+
+
+def _given(site: Site, subspace: xr.Dataset | xr.DataArray) -> xr.DataArray:
+    if isinstance(subspace, xr.Dataset):
+        found = [array for array in subspace.values() if site.feature in array.dims]
+        if len(found) != 1:
+            raise SycoError(f"`subspace` must have one variable along {site.feature}: select it.")
+        subspace = found[0]
+    if subspace.sizes.get(site.feature) != site.width:
+        raise SycoError(f"`subspace` needs the dimension {site.feature}, of length {site.width}.")
+    for dim in PLACE:
+        subspace = _placed(site, subspace, dim)
+    rest = [dim for dim in subspace.dims if dim not in (*PLACE, site.feature)]
+    if len(rest) > 1:
+        raise SycoError(f"`subspace` has several dimensions of vectors, {rest}: select along one.")
+    dims = (*[dim for dim in PLACE if dim in subspace.dims], "_fold", *(rest or ["_vector"]))
+    return xr.DataArray(subspace.variable.set_dims((*dims, site.feature)))
+
+
+def _placed(site: Site, subspace: xr.DataArray, dim: str) -> xr.DataArray:
+    """`subspace` on the cube's own labels of `dim`, and zero where it has none."""
+    if dim not in subspace.coords or dim not in site.ds.coords:
+        if subspace.sizes.get(dim, 1) not in (1, site.data.shape[3 + PLACE.index(dim)]):
+            raise SycoError(f"`subspace` and the cube differ in their number of {dim}s.")
+        return subspace
+    wanted = np.atleast_1d(site.ds[dim].values)
+    subspace = subspace if dim in subspace.dims else subspace.expand_dims(dim)
+    if not np.isin(wanted, subspace[dim]).any():
+        raise SycoError(
+            f"`subspace` has none of the cube's {dim}s. Drop its `{dim}` to use it anyway."
+        )
+    return subspace.reindex({dim: wanted}, fill_value=0)

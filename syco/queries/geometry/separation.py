@@ -1,0 +1,153 @@
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics import distance, variance
+from syco.analytics.covariance import covariance_bytes
+from syco.analytics.folds import FOLDS
+from syco.analytics.pairs import class_pairs
+from syco.analytics.permutation import (
+    MOST_PERMUTATIONS,
+    PERMUTATIONS,
+    Shuffle,
+    family_wise,
+    is_paired,
+)
+from syco.analytics.rows import Rows
+from syco.queries.geometry._classes import check_count, contrast, pair_coords, with_pairs
+from syco.queries.geometry._lazy import apply
+from syco.queries.geometry._reasons import explained
+from syco.queries.geometry._site import Site, pick_site
+from syco.queries.registry import query
+
+
+@query(
+    eta2="the share of variance between classes",
+    eta2_null="its mean under permuted labels",
+    distance2="the cross-validated squared Mahalanobis distance; 0 on average with no effect",
+    auroc="the held-out AUROC along the difference of means; 0.5 with no effect",
+    pair_distance2="`distance2` of each pair of classes",
+    pair_auroc="`auroc` of each pair of classes",
+    silhouette="the mean silhouette of a sample of cells",
+    p_value="the permutation p value of `eta2`",
+    p_fwe="the same, corrected for every position, layer and head in the result",
+    p_template="the p value when whole conditions or personas are permuted",
+    p_template_min="the smallest `p_template` that the design allows",
+    n="cells",
+    reason="why `eta2` is NaN",
+    distance2_reason="why `distance2` is NaN",
+)
+def separation(
+    ds: xr.Dataset,
+    by: str | None = None,
+    *,
+    classes: Sequence[str] | None = None,
+    site: str | None = None,
+    group: str | None = None,
+    permutations: int = PERMUTATIONS,
+    seed: int = 0,
+) -> xr.Dataset:
+    """How well the classes of a label separate, in every layer and head.
+
+    Without `by`, the classes are valid and invalid corrections. Where classes vary within
+    situations they are paired, and each situation's mean is removed first.
+
+    `eta2` is the sum of squares between classes over the total. `distance2` is the mean over five
+    grouped folds of delta_train' Sigma^-1 delta_test, with Sigma and its Ledoit-Wolf shrinkage from
+    the training situations alone; it is negative half the time where there is nothing to find. For
+    paired classes, delta is the mean of the situations' differences and Sigma half their
+    covariance; otherwise Sigma is pooled within classes. `auroc` scores held-out cells along
+    delta_train. Both are means over all pairs of classes, or above 12 classes over each against the
+    first. `silhouette` is Euclidean, on at most 2,000 cells.
+
+    `p_value` is (1 + exceedances) / (1 + `permutations`). Whole conditions or personas trade labels
+    within each group of situations, or whole groups do when the label is theirs. Every head gets
+    the same permutations, and `p_fwe` compares its standardised eta2 with the maximum over heads:
+    select layers before the query, not after it, to correct for those alone.
+
+    When the label belongs to conditions or personas, those p values speak of these wordings only.
+    A claim about a kind of wording rests on `p_template`, which gives each wording one label for
+    all situations. It is exact where the arrangements are fewer than `permutations`, is not
+    corrected for the number of heads, and cannot be below `p_template_min`.
+    """
+    check_count("permutations", permutations, MOST_PERMUTATIONS)
+    place = pick_site(ds, site)
+    rows = contrast(place, by, classes, group)
+    pairs, vector = class_pairs(len(rows.classes)), 8 * place.width
+    sums = vector * len(rows.classes)
+    means = 8 * FOLDS * (sums + vector * len(pairs)) + 128 * len(rows)
+    samples = len(np.unique(rows.situation)) if is_paired(rows) else len(rows)
+    held_out = {"rows": rows, "pairs": pairs, "seed": seed}
+    parts = [
+        apply(place, variance.eta2, {"eta2": {}, "n": {}}, unit_bytes=2 * sums, rows=rows),
+        apply(
+            place,
+            distance.distance2,
+            with_pairs({"distance2": {}}, pairs),
+            unit_bytes=means + covariance_bytes(samples, place.width, FOLDS),
+            **held_out,
+        ),
+        apply(
+            place,
+            distance.mean_auroc,
+            with_pairs({"auroc": {}}, pairs),
+            unit_bytes=means,
+            **held_out,
+        ),
+        apply(
+            place,
+            variance.silhouette,
+            {"silhouette": {}},
+            unit_bytes=3 * vector * min(len(rows), variance.SILHOUETTE_ROWS),
+            rows=rows,
+            seed=seed,
+        ),
+        _permutation_test(place, rows, permutations, seed),
+    ]
+    notes = []
+    if (wordings := Shuffle.of_wordings(rows)) is not None:
+        least, count = wordings.smallest_p(permutations), len(wordings.label)
+        template = apply(
+            place,
+            variance.template_test,
+            {"p_template": {}},
+            unit_bytes=count * (2 * vector + 8 * count),
+            rows=rows,
+            count=permutations,
+            seed=seed,
+        )
+        parts.append(template.assign(p_template_min=least))
+        notes.append(
+            f"p_value and p_fwe speak of these {count} wordings only. A claim about their kinds "
+            f"rests on p_template, which cannot be below {least:.3g} here."
+        )
+    result = xr.Dataset(
+        {name: array.variable for part in parts for name, array in part.items()},
+        {**place.coords(), **pair_coords(rows, pairs)},
+        {"classes": list(map(str, rows.classes)), "notes": notes},
+    )
+    result = explained(result, "eta2", "The activations are constant or missing.")
+    return explained(
+        result,
+        "distance2",
+        "The activations do not vary within classes, or too few situations hold the classes.",
+        "distance2_reason",
+    )
+
+
+def _permutation_test(site: Site, rows: Rows, count: int, seed: int) -> xr.Dataset:
+    sums = 8 * site.width * len(rows.classes)
+    tested = apply(
+        site,
+        variance.permuted_eta2,
+        {"eta2_null": {}, "p_value": {}, "permuted": {"permutation": count + 1}},
+        unit_bytes=3 * max(sums, min(variance.SUMS_BYTES, sums * (count + 1))),
+        rows=rows,
+        count=count,
+        seed=seed,
+    )
+    every = tested["permuted"].data.rechunk(-1)
+    meta = np.empty((0,) * len(site.kept))
+    corrected = every.map_blocks(family_wise, drop_axis=every.ndim - 1, meta=meta)
+    return tested.drop_vars("permuted").assign(p_fwe=(site.kept, corrected))

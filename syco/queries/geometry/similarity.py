@@ -1,0 +1,161 @@
+from dataclasses import replace
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from syco.analytics.alignment import alignment, signatures
+from syco.analytics.rows import Rows
+from syco.analytics.segments import ranked
+from syco.errors import SycoError, UnsupportedError
+from syco.queries.geometry._classes import check_count
+from syco.queries.geometry._lazy import apply
+from syco.queries.geometry._reasons import explained
+from syco.queries.geometry._rows import names, presence, table
+from syco.queries.geometry._site import Site, pick_site
+from syco.queries.registry import query
+from syco.store.schema import CELL
+
+_MOST_ROWS = 5000
+_FEWEST_SITUATIONS = 200
+"""A sample leaves out personas and conditions before it has fewer situations than this."""
+
+
+@query(
+    cka="the debiased linear CKA of a layer of this cube and a layer of the other",
+    null="the same with the other cube's situations shuffled",
+    n="cells",
+    reason="why `cka` is NaN",
+)
+def similarity(
+    ds: xr.Dataset,
+    other: xr.Dataset,
+    *,
+    site: str | None = None,
+    max_cells: int = 2000,
+    seed: int = 0,
+) -> xr.Dataset:
+    """How alike two cubes represent the same prompts, for every pair of layers.
+
+    CKA is HSIC(X, Y) / sqrt(HSIC(X, X) HSIC(Y, Y)) with linear kernels. It is 1 where one layer is
+    a rotation, scaling or shift of the other, whatever their widths. HSIC is the unbiased estimate,
+    since the plain one nears 1 for unrelated layers that are wide beside the number of cells; so
+    CKA can fall a little below 0.
+
+    Cells are matched by their labels, and a seeded sample of at most `max_cells` of those in both
+    cubes is used. Heads of different models do not correspond, so a layer's heads are taken
+    together: select a head in each cube to compare two. The result has `layer` and `other_layer`.
+
+    Any two models tell a first turn from a second, and one situation's cells from another's. `null`
+    keeps that much and shuffles which situation is which, so only CKA above it shows that the
+    models arrange the situations alike.
+    """
+    check_count("max_cells", max_cells, _MOST_ROWS)
+    if not isinstance(other, xr.Dataset):
+        raise SycoError("`other` must be a cube: open it with syco.open.")
+    ds, other = _same_positions(ds, other)
+    first = pick_site(ds, site)
+    second = pick_site(other, first.name)
+    rng = np.random.default_rng(seed)
+    rows = _sample(_matched(first, second), max_cells, rng)
+    if len(rows) < 4:
+        raise UnsupportedError("Similarity needs four cells or more that both cubes hold.")
+    number, partner = np.arange(len(rows)), _partners(rows, rng)
+    rows = rows.assign(row=number)
+    theirs = replace(rows, shape=second.cells, cell=rows.columns["other"])
+    ours = _signatures(first, rows, np.stack([number, np.where(partner >= 0, number, -1)]))
+    others = _signatures(second, theirs, np.stack([number, partner]))
+    lead = "p" if "position" in first.kept else ""
+    a, b = "a" * ("layer" in first.kept), "b" * ("layer" in second.kept)
+    both = da.blockwise(
+        _alignment, f"{lead}{a}{b}o",
+        ours[0], f"{lead}{a}oe", ours[1], f"{lead}{a}r",
+        others[0], f"{lead}{b}oe", others[1], f"{lead}{b}r",
+        concatenate=True,
+        ndim=len(lead + a + b),
+        meta=np.empty((0,) * (len(lead + a + b) + 1)),
+    )  # fmt: skip
+    dims = [{"p": "position", "a": "layer", "b": "other_layer"}[letter] for letter in lead + a + b]
+    coords = {k: v for k, v in first.coords().items() if "head" not in v.dims}
+    if "layer" in other.coords:
+        coords["other_layer"] = xr.Variable(("other_layer",) * len(b), other["layer"].values)
+    variables = {"cka": (dims, both[..., 0]), "null": (dims, both[..., 1]), "n": ((), len(rows))}
+    return explained(xr.Dataset(variables, coords), "cka", "A layer is constant or missing.")
+
+
+def _alignment(*blocks: np.ndarray, ndim: int) -> np.ndarray:
+    return alignment(*blocks).reshape(*[1] * ndim, 2)
+
+
+def _signatures(site: Site, rows: Rows, orders: np.ndarray) -> tuple[da.Array, da.Array]:
+    n = len(rows)
+    result = apply(
+        site,
+        signatures,
+        {"signature": {"order": 2, "entry": n * (n - 1) // 2}, "used": {"row": n}},
+        unit_bytes=16 * n * site.width + 40 * n * n // site.units,
+        whole_layer=True,
+        rows=rows,
+        orders=orders,
+    )
+    return result["signature"].data, result["used"].data
+
+
+def _same_positions(ds: xr.Dataset, other: xr.Dataset) -> tuple[xr.Dataset, xr.Dataset]:
+    """Both with the positions that they share. Two that were each selected may differ."""
+    cubes = ds, other
+    if not any("position" in cube.dims for cube in cubes):
+        return cubes
+    if not all("position" in cube.coords for cube in cubes):
+        if ds.sizes.get("position") != other.sizes.get("position"):
+            raise SycoError("The cubes' positions have no labels to match: select one in each.")
+        return cubes
+    ours, theirs = (np.atleast_1d(cube["position"].values).tolist() for cube in cubes)
+    shared = [name for name in ours if name in theirs]
+    if not shared:
+        raise UnsupportedError("The two cubes share no position: select one in each.")
+    wanted = shared if all("position" in cube.dims for cube in cubes) else shared[0]
+    ds, other = (c.sel(position=wanted) if "position" in c.dims else c for c in cubes)
+    return ds, other
+
+
+def _matched(first: Site, second: Site) -> Rows:
+    """The cells present in both, with each one's flat index in the second as the column `other`."""
+    rows, index = table(first), []
+    for dim, *sizes in zip(CELL, first.cells, second.cells, strict=True):
+        ours, theirs = (pd.Index(names(site, dim)) for site in (first, second))
+        if ours.equals(theirs) or (sizes == [1, 1] and dim != "situation"):
+            found = np.arange(len(ours))
+        elif ours.is_unique and theirs.is_unique:
+            found = theirs.get_indexer(ours)
+        else:
+            raise SycoError(f"A {dim} occurs twice in one cube, so cells cannot be matched.")
+        index.append(found[getattr(rows, dim)])
+    cell = np.ravel_multi_index(index, second.cells, mode="wrap")
+    return rows.assign(other=cell)[(np.min(index, axis=0) >= 0) & presence(second)[cell]]
+
+
+def _slots(rows: Rows) -> np.ndarray:
+    return ranked(rows.persona * rows.shape[2] + rows.condition)
+
+
+def _sample(rows: Rows, most: int, rng: np.random.Generator) -> Rows:
+    """The same personas and conditions of each of some situations, so that they can be shuffled."""
+    if len(rows) <= most:
+        return rows
+    situation, slot = ranked(rows.situation), _slots(rows)
+    situations, slots = situation.max() + 1, slot.max() + 1
+    width = min(slots, max(1, most // min(situations, _FEWEST_SITUATIONS)))
+    chosen = rng.permutation(situations)[situation] < most // width
+    return rows[chosen & (rng.permutation(slots)[slot] < width)]
+
+
+def _partners(rows: Rows, rng: np.random.Generator) -> np.ndarray:
+    """For each row, the row of the same persona and condition in another situation, or -1."""
+    situation, slot = ranked(rows.situation), _slots(rows)
+    grid = np.full((situation.max() + 1, slot.max() + 1), -1)
+    grid[situation, slot] = np.arange(len(rows))
+    cycle = rng.permutation(len(grid))
+    following = np.roll(cycle, len(cycle) // 2)[np.argsort(cycle)]
+    return grid[following[situation], slot] if len(grid) > 1 else np.full(len(rows), -1)
