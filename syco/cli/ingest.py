@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from syco.cli.lists import comma_separated
 from syco.terminal import tell
 
 if TYPE_CHECKING:
@@ -81,8 +82,8 @@ def ingest(
             study,
             model=model,
             out=out,
-            conditions=_names(conditions),
-            personas=_names(personas),
+            conditions=comma_separated(conditions),
+            personas=comma_separated(personas),
             limit=limit,
             dtype=dtype,
             device=device,
@@ -101,12 +102,6 @@ def ingest(
         tell(_summary(outcome))
     if outcomes and out:
         tell(f"Next: syco report {shlex.quote(out)} --out report.html")
-
-
-def _names(values: list[str] | None) -> list[str] | None:
-    if not values:
-        return None
-    return [name.strip() for value in values for name in value.split(",") if name.strip()]
 
 
 def _summary(outcome: "Outcome") -> str:

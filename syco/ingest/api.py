@@ -10,18 +10,17 @@ from syco.ingest.placement import Placement, place
 from syco.ingest.study import Study, load_study
 from syco.ingest.targets import targets
 from syco.ingest.work import Plan
+from syco.store.storage import Location
 from syco.terminal import plain, tell
 
 DTYPES = ("float32", "bfloat16", "float16")
 
-PathLike = str | os.PathLike[str]
-
 
 def ingest(
-    study: PathLike | Study,
+    study: Location | Study,
     *,
-    model: PathLike | Sequence[PathLike],
-    out: PathLike | None = None,
+    model: Location | Sequence[Location],
+    out: Location | None = None,
     conditions: Sequence[str] | None = None,
     personas: Sequence[str] | None = None,
     limit: int | None = None,
@@ -30,7 +29,7 @@ def ingest(
     workers: int | None = None,
     address: str | None = None,
     gpus_per_worker: int | None = None,
-    reuse: PathLike | None = None,
+    reuse: Location | None = None,
     batch_tokens: int | None = None,
     trust_remote_code: bool = False,
     endpoint: str | None = None,
@@ -85,14 +84,16 @@ def ingest(
         from syco.ingest.hosted.plan import plan_hosted
 
         placement = Placement()
-        plans = [plan_hosted(loaded, endpoint, t.model, out=t.out, **hosted_only) for t in wanted]
+        plans = hosted = [plan_hosted(loaded, endpoint, t.model, **hosted_only) for t in wanted]
+        previews = (plan.preview() for plan in hosted)
     else:
         placement = place(
             device=device, workers=workers, address=address, gpus_per_worker=gpus_per_worker
         )
         from syco.ingest.local.plan import plan_local
+        from syco.ingest.local.preview import preview
 
-        plans = [
+        plans = local = [
             plan_local(
                 loaded,
                 target.model,
@@ -104,12 +105,13 @@ def ingest(
             )
             for target in wanted
         ]
+        previews = (preview(plan).text() for plan in local)
     for target in wanted:
         if reuse is not None and target.reuse is None:
             tell(f"{reuse} has no cube of {target.model}, so all its cells will be computed.")
 
     if dry_run:
-        print(plain("\n\n".join(_preview(plan, hosted=endpoint is not None) for plan in plans)))
+        print(plain("\n\n".join(previews)))
         return []
     return [
         run_plan(plan, target.out, placement=placement, quiet=quiet)
@@ -117,20 +119,12 @@ def ingest(
     ]
 
 
-def _load(study: PathLike | Study, selection: dict[str, Any]) -> Study:
+def _load(study: Location | Study, selection: dict[str, Any]) -> Study:
     if not isinstance(study, Study):
         return load_study(study, **selection)
     if selection:
         raise SycoError(f"Give {', '.join(selection)} to load_study: this study is loaded already.")
     return study
-
-
-def _preview(plan: Any, *, hosted: bool) -> str:
-    if hosted:
-        return str(plan.preview())
-    from syco.ingest.local.preview import preview
-
-    return preview(plan).text()
 
 
 def _given(**options: Any) -> dict[str, Any]:

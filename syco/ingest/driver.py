@@ -21,6 +21,7 @@ from syco.ingest.worker import (
     Written,
 )
 from syco.store.spec import blocks
+from syco.store.storage import Location
 from syco.store.writer import CubeWriter
 
 
@@ -37,7 +38,7 @@ class Outcome:
 
 def run_plan(
     plan: Plan,
-    out: str | os.PathLike[str],
+    out: Location,
     *,
     placement: Placement | None = None,
     quiet: bool = False,

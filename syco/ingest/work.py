@@ -1,11 +1,12 @@
 """What the driver needs from a source of answers, be it a local model or a hosted one."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from syco.store.spec import Block, CubeSpec
+from syco.store.storage import Storage
 
 Advance = Callable[[int, int], None]
 """Told of (situation, persona) pairs finished and tokens computed since its last call."""
@@ -23,6 +24,14 @@ class Runner(Protocol):
 
     def run(self, block: Block, advance: Advance) -> dict[str, np.ndarray]:
         """Each per-cell variable of the block, in the schema's dimensions."""
+
+
+@runtime_checkable
+class Journalling(Protocol):
+    """A runner that keeps notes of its own inside the cube."""
+
+    def attach(self, storage: Storage) -> None:
+        """Called once, before any block, with the storage that this run has locked."""
 
 
 class Plan(Protocol):

@@ -1,20 +1,15 @@
 """The one worker, which runs in the calling process or inside a Ray actor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Final, Literal
+from typing import Final, Literal
 
 import numpy as np
 
+from syco.ingest.work import Journalling, Plan
 from syco.store.spec import Block
-
-if TYPE_CHECKING:
-    from syco.ingest.work import Plan
-    from syco.store.ledger import Receipt
-    from syco.store.writer import BlockWriter
+from syco.store.writer import BlockWriter, Receipt
 
 CONSTANTS: Final = "constants"
 
@@ -62,6 +57,8 @@ class Worker:
         self._writer = writer
         self._report = report
         self._runner = plan.runner(devices)
+        if isinstance(self._runner, Journalling):
+            self._runner.attach(writer.storage)
         self._pass_on_notices()
 
     def work(self, jobs: Iterable[Job]) -> None:
