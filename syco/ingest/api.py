@@ -79,12 +79,13 @@ def ingest(
         tell(notice)
 
     # Every model is planned before any runs, so a typo in the last costs seconds and not hours.
-    plans: Sequence[Plan]
+    plans: list[Plan] = []
     if endpoint is not None:
         from syco.ingest.hosted.plan import plan_hosted
 
         placement = Placement()
-        plans = hosted = [plan_hosted(loaded, endpoint, t.model, **hosted_only) for t in wanted]
+        hosted = [plan_hosted(loaded, endpoint, t.model, **hosted_only) for t in wanted]
+        plans += hosted
         previews = (plan.preview() for plan in hosted)
     else:
         placement = place(
@@ -93,7 +94,7 @@ def ingest(
         from syco.ingest.local.plan import plan_local
         from syco.ingest.local.preview import preview
 
-        plans = local = [
+        local = [
             plan_local(
                 loaded,
                 target.model,
@@ -105,6 +106,7 @@ def ingest(
             )
             for target in wanted
         ]
+        plans += local
         previews = (preview(plan).text() for plan in local)
     for target in wanted:
         if reuse is not None and target.reuse is None:
@@ -121,7 +123,7 @@ def ingest(
 
 def _load(study: Location | Study, selection: dict[str, Any]) -> Study:
     if not isinstance(study, Study):
-        return load_study(study, **selection)
+        return load_study(os.fspath(study), **selection)
     if selection:
         raise SycoError(f"Give {', '.join(selection)} to load_study: this study is loaded already.")
     return study

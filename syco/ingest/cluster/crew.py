@@ -94,9 +94,10 @@ class Crew:
             if isinstance(event, Hungry):
                 seat.ready = seat.hungry = True
                 continue
-            if isinstance(event, Written | Constants):
-                job = event.block if isinstance(event, Written) else CONSTANTS
-                self._schedule.done(seat.number, job)
+            if isinstance(event, Written):
+                self._schedule.done(seat.number, event.block)
+            elif isinstance(event, Constants):
+                self._schedule.done(seat.number, CONSTANTS)
             self._report(event)
         return None
 
