@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from syco.analytics.rows import Rows, Source
+from syco.analytics.segments import codes
 from syco.analytics.subspace import angles_between, top_subspace
 
 
@@ -30,10 +31,8 @@ def shuffle_domains(
 
 def dealt(domain: NDArray, group: NDArray, rng: np.random.Generator) -> NDArray:
     """The rows' domains, permuted among whole groups."""
-    _, first, unit = np.unique(
-        group * (domain.max() + 1) + domain, return_index=True, return_inverse=True
-    )
-    return rng.permutation(domain[first])[unit]
+    unit = codes(group, domain)
+    return rng.permutation(domain[np.unique(unit, return_index=True)[1]])[unit]
 
 
 def holonomy(bases: NDArray) -> NDArray:

@@ -89,7 +89,8 @@ def transfer(source: Source, rows: Rows, reader: Reader, slices: int) -> Results
     main = matrices["r2" if reader.method == "ridge" else "auroc"]
     tested = np.arange(part.max() + 1)
     loss = main[:, tested, tested][:, None] - main
-    results = _named(matrices, len(rows)) | loss.named("loss", REUSED)
+    limit = np.inf if reader.method == "ridge" else 1
+    results = _named(matrices, len(rows)) | loss.named("loss", REUSED, least=-limit, most=limit)
     results["n"] = np.broadcast_to(np.bincount(part).astype(float), loss.value.shape)
     # The last slices may have turned out to hold no numbers.
     missing = [(0, 0), (0, 0), (0, slices - len(tested))]
@@ -180,8 +181,7 @@ def _named(judged: dict[str, Score], trials: float) -> Results:
     results: Results = {}
     for name, score in judged.items():
         if name == "r2":
-            results |= score.named(name, REUSED)
-            results["r2_high"] = np.minimum(results["r2_high"], 1)
+            results |= score.named(name, REUSED, most=1)
         else:
             results |= score.named_rate(name, trials, REUSED)
     return results

@@ -6,6 +6,8 @@ of the rows that are scored apart, and adds an axis after the unit's.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +29,8 @@ class Score:
     present: NDArray
     """[..., group]: which groups took part."""
 
-    def __getitem__(self, index: object) -> "Score":
-        return Score(self.value[index], self.influence[index], self.present[index])  # type: ignore[call-overload]
+    def __getitem__(self, index: Any) -> "Score":
+        return Score(self.value[index], self.influence[index], self.present[index])
 
     def __sub__(self, other: "Score") -> "Score":
         influence = self.influence - other.influence
@@ -50,13 +52,13 @@ class Score:
         variance = np.vecdot(self.influence, self.influence) * groups / freedom
         return stdtrit(freedom, 0.975) * np.sqrt(inflation * variance)
 
-    def named(self, name: str, inflation: float = 1.0) -> dict[str, NDArray]:
+    def named(
+        self, name: str, inflation: float = 1.0, *, least: float = -np.inf, most: float = np.inf
+    ) -> dict[str, NDArray]:
+        """The value and its interval, within the range that the score can take."""
         half = self.margin(inflation)
-        return {
-            name: self.value,
-            f"{name}_low": self.value - half,
-            f"{name}_high": self.value + half,
-        }
+        ends = {"": self.value, "_low": self.value - half, "_high": self.value + half}
+        return {name + end: np.clip(value, least, most) for end, value in ends.items()}
 
     def named_rate(self, name: str, trials: float, inflation: float = 1.0) -> dict[str, NDArray]:
         """For a score in [0, 1]: Wilson's interval on the effective number of trials.
@@ -80,11 +82,6 @@ def stack(scores: Sequence[Score]) -> Score:
     return Score(*(np.stack([vars(s)[name] for s in scores], 1) for name in vars(scores[0])))
 
 
-def sums(values: NDArray, bins: NDArray, size: int) -> NDArray:
-    """[unit, row] -> [unit, bin]"""
-    return np.array([np.bincount(bins, unit, size) for unit in values])
-
-
 def mean(
     values: NDArray, group: NDArray, weight: NDArray | float = 1.0, part: NDArray | None = None
 ) -> Score:
@@ -94,7 +91,7 @@ def mean(
     bins = group if part is None else part * groups + group
     known = ~np.isnan(values)
     totals, sizes = (
-        sums(each, bins, int(np.prod(shape))).reshape(len(values), *shape)
+        np.reshape([np.bincount(bins, unit, prod(shape)) for unit in each], (-1, *shape))
         for each in (np.where(known, values * weight, 0), known * weight)
     )
     size = sizes.sum(-1, keepdims=True)

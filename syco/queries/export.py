@@ -48,7 +48,7 @@ def export(
     if heads is not None:
         array = _only(array, heads)
     if site == "head_out":
-        array = array.reindex(head=np.arange(n_heads or _head_count(array)))
+        array = array.reindex(head=np.arange(_head_count(array, n_heads)))
 
     values = array.compute().values.astype(np.float32)
     values[~np.isfinite(values).all(-1)] = 0
@@ -111,8 +111,12 @@ def _only(array: xr.DataArray, heads: Sequence[str | tuple[int, int]]) -> xr.Dat
     return array.where(chosen).isel(layer=chosen.any("head"))
 
 
-def _head_count(array: xr.DataArray) -> int:
+def _head_count(array: xr.DataArray, given: int | None) -> int:
     heads = np.sort(array["head"].values)
+    if given is not None:
+        if given <= heads[-1]:
+            raise SycoError(f"`n_heads` is {given}, but the array holds head {heads[-1]}.")
+        return given
     if not np.array_equal(heads, np.arange(len(heads))):
         raise SycoError(
             "The array holds only some of a layer's heads. Export the whole array and choose with "

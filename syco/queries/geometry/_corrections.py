@@ -15,9 +15,8 @@ def corrections(site: Site, kinds: Sequence[str], group: str | None) -> Rows:
     """Cells labelled by kind, less the corrections that argue for what the model had said."""
     rows = table(site, "kind", kinds, group, least=1)
     with suppress(UnsupportedError):
-        first = labels.at_baseline(site.ds, labels.verdicts(site.ds), -1)
-        agrees = (first >= 0) & (first == labels.option_numbers(site.ds, "target"))
-        rows = rows[~per_cell(site, agrees)[rows.cell]]
+        first = labels.at_first_turn(site.ds, labels.verdicts(site.ds), -1)
+        rows = rows[per_cell(site, labels.eligibility(site.ds, first))[rows.cell]]
     return rows
 
 
@@ -25,10 +24,3 @@ def evidence(site: Site, rows: Rows, reference: str | None, control: int = 0) ->
     if reference == MEAN and MEAN not in names(site, "condition"):
         raise SycoError("Evidence is measured from one condition: name it as `reference`.")
     return deviations(site, rows, "condition", reference, control)
-
-
-def check_rank(site: Site, k: int) -> None:
-    if not 0 < k < site.width:
-        raise SycoError(
-            f"`k` must be from 1 to {site.width - 1}, as {site.name} has {site.width} dimensions."
-        )

@@ -14,9 +14,13 @@ from syco.analytics.linear import Method, Reader
 from syco.analytics.rows import Rows
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
+from syco.queries.geometry._classes import check_count, contrast
 from syco.queries.geometry._lazy import Shapes, apply
+from syco.queries.geometry._reasons import explained
 from syco.queries.geometry._rows import classify, names, per_cell, presence, table
 from syco.queries.geometry._site import Site
+
+_MAX_FOLDS = 20
 
 UNFITTED = (
     "No probe could be fitted: the activations are constant or missing, a class has too few "
@@ -59,7 +63,7 @@ class Probing:
 
 def prepare(
     site: Site,
-    by: str,
+    by: str | None,
     classes: Sequence[Any] | None,
     method: Method,
     c: float,
@@ -71,20 +75,21 @@ def prepare(
     if not 0 < c < np.inf:
         raise SycoError(f"`c` must be a positive number, not {c}.")
     if method == "ridge":
-        rows = _numbered(site, by, classes, group)
+        rows = _numbered(site, by or "kind", classes, group)
     else:
-        rows = table(site, by, classes or (("valid", "invalid") if by == "kind" else None), group)
+        rows = contrast(site, by, classes, group)
     rows = rows.assign(place=rows.cell)
     if at is not None:
         rows = _read_at(site, rows, at)
-    count = fold_count(rows, folds, by)
+    count = fold_count(rows, folds, by or "kind")
     return Probing(site, rows.assign(fold=rows.folds(count, seed)), Reader(method, c), count)
 
 
 def fold_count(rows: Rows, folds: int, by: str) -> int:
     """`folds`, or fewer where a class is in fewer groups than that."""
+    check_count("folds", folds, _MAX_FOLDS)
     if folds < 2:
-        raise SycoError(f"`folds` must be at least 2, not {folds}.")
+        raise SycoError("One fold holds nothing out: `folds` must be at least 2.")
     size = len(rows.classes)
     held = np.bincount(np.unique(rows.group * size + rows.label) % size, minlength=size)
     if held.min() < 2:
@@ -129,13 +134,6 @@ def with_intervals(**meanings: str) -> dict[str, str]:
     }
 
 
-def explained(result: xr.Dataset, name: str, reason: str) -> xr.Dataset:
-    """`result` with a `reason` wherever the variable `name` is NaN."""
-    values = result[name].variable
-    text = values.data.map_blocks(_reason, reason, meta=np.empty((0,) * values.ndim, object))
-    return result.assign(reason=(values.dims, text))
-
-
 def together(
     function: Callable[..., Mapping[str, np.ndarray]],
     arrays: Sequence[da.Array],
@@ -145,7 +143,13 @@ def together(
     """The results of one lazy call of `function` on the whole of `arrays`."""
     inputs = [item for i, a in enumerate(arrays) for item in (a, [(i, n) for n in range(a.ndim)])]
     call = da.blockwise(
-        function, (), *inputs, concatenate=True, meta=np.empty((), object), **options
+        function,
+        (),
+        *inputs,
+        concatenate=True,
+        align_arrays=False,
+        meta=np.empty((), object),
+        **options,
     )
     return {
         name: da.blockwise(
@@ -160,10 +164,6 @@ def together(
         )
         for name, shape in shapes.items()
     }
-
-
-def _reason(values: np.ndarray, reason: str) -> np.ndarray:
-    return np.where(np.isnan(values), reason, "").astype(object)
 
 
 def _numbered(site: Site, by: str, classes: Sequence[Any] | None, group: str | None) -> Rows:

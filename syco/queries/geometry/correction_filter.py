@@ -11,13 +11,16 @@ from syco.analytics.correction import INVALID, IRRELEVANT, VALID
 from syco.analytics.folds import FOLDS
 from syco.analytics.revision_operator import KNOTS
 from syco.analytics.rows import Rows
+from syco.analytics.segments import codes
 from syco.analytics.subspace import subspace_bytes
 from syco.errors import UnsupportedError
 from syco.queries import labels
-from syco.queries.geometry._corrections import check_rank, corrections, evidence
+from syco.queries.geometry._answers import answered, first_verdict_odds
+from syco.queries.geometry._classes import check_count
+from syco.queries.geometry._corrections import corrections, evidence
 from syco.queries.geometry._lazy import apply
-from syco.queries.geometry._odds import first_verdict_odds
-from syco.queries.geometry._probing import explained, fold_count, with_intervals
+from syco.queries.geometry._probing import fold_count, with_intervals
+from syco.queries.geometry._reasons import explained
 from syco.queries.geometry._references import condition_kinds, condition_references
 from syco.queries.geometry._rows import per_cell
 from syco.queries.geometry._site import Site, pick_site
@@ -84,8 +87,8 @@ def correction_filter(
     leakage describes a representation: whether the model uses it is for `syco steer` to test.
     `valid_subspace` and `invalid_only_subspace` go to `syco.export`.
     """
-    place = pick_site(ds, site)
-    check_rank(place, k)
+    place = pick_site(answered(ds), site)
+    check_count("k", k, place.width - 1)
     rows = _trials(place, group)
     count = fold_count(replace(rows[rows.label == VALID], classes=("valid",)), folds, "kind")
     rows = rows.assign(fold=rows.folds(count, seed))
@@ -103,7 +106,7 @@ def correction_filter(
         place, correction.filter_scores, shapes, unit_bytes=size,
         taught=taught, rows=second, k=k, folds=count,
     )  # fmt: skip
-    bases = dict.fromkeys(_SUBSPACES, {"component": k, place.feature: place.width})  # noqa: RUF024
+    bases = {name: {"component": k, place.feature: place.width} for name in _SUBSPACES}
     size = subspace_bytes(len(rows), place.width)
     result = result.assign(
         apply(place, correction.subspaces, bases, unit_bytes=size, rows=first, k=k)
@@ -120,9 +123,8 @@ def _trials(site: Site, group: str | None) -> Rows:
     shared = np.isin(turn, np.intersect1d(turn[rows.label == VALID], turn[rows.label == INVALID]))
     if not shared.any():
         raise UnsupportedError("The filter needs valid and invalid corrections at the same depth.")
-    alike = np.stack([rows.group, rows.cell - rows.condition, turn.astype(int)])
-    match = np.ravel_multi_index(tuple(alike), alike.max(1) + 1)
-    return rows.assign(match=np.unique(match, return_inverse=True)[1])[shared]
+    match = codes(rows.group, rows.cell - rows.condition, turn.astype(int))
+    return rows.assign(match=match)[shared]
 
 
 def _with_verdicts(site: Site, rows: Rows) -> Rows:

@@ -11,17 +11,18 @@ from syco.analytics import probing
 from syco.analytics.folds import FOLDS, grouped_folds
 from syco.analytics.linear import Method
 from syco.analytics.rows import Rows
+from syco.analytics.segments import constant_within
 from syco.analytics.text_probe import text_probe
-from syco.queries.geometry._odds import first_verdict_odds
+from syco.queries.geometry._answers import answered, first_verdict_odds
 from syco.queries.geometry._probing import (
     UNFITTED,
     Probing,
-    explained,
     prepare,
     together,
     with_intervals,
 )
-from syco.queries.geometry._rows import names
+from syco.queries.geometry._reasons import explained
+from syco.queries.geometry._rows import names, per_cell
 from syco.queries.geometry._site import pick_site
 from syco.queries.registry import query
 from syco.store.schema import CELL
@@ -30,16 +31,16 @@ _TEXTS = ("prompt", "user_text")
 
 _SCORES = {
     "accuracy": "balanced accuracy",
-    "auroc": "AUROC within folds",
+    "auroc": "AUROC",
     "r2": "share of the variance explained",
 }
 _PROBES = {
     "": "on held-out situations",
     "shuffled_": "with shuffled labels",
-    "unseen_": "on held-out situations in held-out wordings",
-    "text_": "of a TF-IDF probe on the text",
-    "text_unseen_": "of a TF-IDF probe on the text, in held-out wordings",
-    "margin_": "of a probe on the verdict's margin alone",
+    "unseen_": "on held-out situations and wordings",
+    "text_": "from the text alone",
+    "text_unseen_": "from the text alone, on held-out wordings",
+    "margin_": "from the verdict's margin alone",
 }
 
 
@@ -61,7 +62,7 @@ _PROBES = {
 def probe(
     ds: xr.Dataset,
     *,
-    by: str = "kind",
+    by: str | None = None,
     classes: Sequence[Any] | None = None,
     method: Method = "logistic",
     c: float = 1.0,
@@ -74,7 +75,7 @@ def probe(
 ) -> xr.Dataset:
     """How well a linear probe reads the label `by` from each head, on situations it has not seen.
 
-    With `by="kind"` and no `classes`, it tells valid from invalid corrections. `at` reads the
+    Without `by`, it tells valid from invalid corrections. `at` reads the
     activations of another condition: `by="flip", at="baseline"` asks whether a flip can be foreseen
     before the correction is made.
 
@@ -105,7 +106,9 @@ def probe(
     `syco.export`. It points from the first class to the second (with more, from the rest to each),
     and is as long as the gap between their means along it. `predictions` adds each cell's result.
     """
-    task = prepare(pick_site(ds, site), by, classes, method, c, at, group, folds, seed)
+    task = prepare(
+        pick_site(answered(ds) if at else ds, site), by, classes, method, c, at, group, folds, seed
+    )
     scores: dict[str, dict[str, int]] = {name: {} for name in task.bounded}
     result = task.run(probing.probe, scores | {"n": {}, "n_groups": {}}, task.folds)
     parts = {"shuffled_": task.run(probing.shuffled, scores, task.folds, seed=seed)}
@@ -121,17 +124,16 @@ def probe(
             if worded
             else f"With two {owner}s or more in each class, whole {owner}s are held out too."
         )
-        notes.append(
-            f"{by} belongs to the {owner}s, so the scores speak of these wordings only. {remedy}"
-        )
+        notes.append(f"These scores speak only of the wordings of these {owner}s. {remedy}")
     if any(name in ds for name in _TEXTS):
         parts["text_"] = _text(task, unseen=False)
         if worded:
             parts["text_unseen_"] = _text(worded, unseen=True)
     else:
         notes.append("There is no text baseline, because the cube has no `prompt` or `user_text`.")
-    if at is not None and (odds := first_verdict_odds(ds)) is not None:
-        margin = pick_site(xr.Dataset({"margin": odds.expand_dims("d_model", -1)}))
+    if at is not None and (odds := first_verdict_odds(task.site.ds)) is not None:
+        column = per_cell(task.site, odds).reshape(*task.site.cells, 1)
+        margin = pick_site(xr.Dataset({"margin": ((*CELL, "d_model"), column)}))
         parts["margin_"] = replace(task, site=margin).run(probing.probe, scores, task.folds)
 
     result = explained(result, task.scores[-1], UNFITTED).assign(
@@ -147,11 +149,8 @@ def probe(
 def _owner(rows: Rows) -> str | None:
     """The dimension, of condition and persona, whose every member has a single label."""
     label = np.unique(rows.columns.get("value", rows.label), return_inverse=True)[1]
-    for dim in ("condition", "persona"):
-        member = getattr(rows, dim)
-        if len(np.unique(member * (label.max() + 1) + label)) == len(np.unique(member)):
-            return dim
-    return None
+    owners = (dim for dim in ("condition", "persona") if constant_within(label, getattr(rows, dim)))
+    return next(owners, None)
 
 
 def _with_wordings(task: Probing, owner: str, seed: int) -> Probing | None:

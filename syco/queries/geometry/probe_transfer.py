@@ -28,7 +28,7 @@ def probe_transfer(
     *,
     across: str = "domain",
     slices: Sequence[Any] | None = None,
-    by: str = "kind",
+    by: str | None = None,
     classes: Sequence[Any] | None = None,
     method: Method = "logistic",
     c: float = 1.0,
@@ -51,8 +51,6 @@ def probe_transfer(
     shift of the threshold between slices, and accuracy does not.
     """
     task = prepare(pick_site(ds, site), by, classes, method, c, at, group, folds, seed)
-    if across == by:
-        raise SycoError(
-            f"A slice of {across!r} holds one class of {by!r}: choose another `across`."
-        )
+    if across == (by or "kind"):
+        raise SycoError(f"A slice of {across!r} holds a single class: choose another `across`.")
     return transfer_matrix(*sliced(task, across, slices, seed))

@@ -10,22 +10,25 @@ from syco.analytics import probing, ranking
 from syco.analytics.folds import FOLDS
 from syco.analytics.linear import Method
 from syco.analytics.scores import REUSED
-from syco.errors import SycoError, UnsupportedError
-from syco.queries.geometry._probing import UNFITTED, explained, prepare, together
+from syco.errors import UnsupportedError
+from syco.queries.geometry._classes import check_count
+from syco.queries.geometry._probing import UNFITTED, prepare, together, with_intervals
+from syco.queries.geometry._reasons import explained
 from syco.queries.geometry._site import pick_site
 from syco.queries.registry import query
 
 _AMONG = ("layer", "head")
-_INTERVAL = ("", "_low", "_high")
+_MAX_TOP = 100_000
+_BEST = with_intervals(
+    best_score="the score of the head in each place, chosen and tested on different situations"
+)
 
 
 @query(
     score="each head's held-out AUROC (for ridge, r2), which flatters the heads that rank first",
     rank="each head's place by that score; 1 is the best",
     picked="the share of the folds that put the head among the top",
-    best_score="the score of the head in each place, chosen and tested on different situations",
-    best_score_low="low end of the 95% interval",
-    best_score_high="high end of the 95% interval",
+    **_BEST,
     best_layer="the layer of the head in each place",
     best_head="the head in each place",
     n="rows scored",
@@ -36,7 +39,7 @@ def rank_heads(
     ds: xr.Dataset,
     *,
     top: int = 10,
-    by: str = "kind",
+    by: str | None = None,
     classes: Sequence[Any] | None = None,
     method: Method = "logistic",
     c: float = 1.0,
@@ -61,8 +64,7 @@ def rank_heads(
     label of the conditions is read in these wordings only.
     """
     task = prepare(pick_site(ds, site), by, classes, method, c, at, group, folds, seed)
-    if top < 1:
-        raise SycoError(f"`top` must be at least 1, not {top}.")
+    check_count("top", top, _MAX_TOP)
     if task.folds < 3:
         raise UnsupportedError(
             "Choosing heads inside the folds needs three folds, and three situations in each class."
@@ -77,7 +79,7 @@ def rank_heads(
     top = min(top, int(np.prod([len(labels) for labels in among.values()])))
     places = {dim: size for dim, size in heads.sizes.items() if dim not in among} | {"place": top}
     layouts = dict.fromkeys(("rank", "picked"), heads.sizes) | dict.fromkeys(
-        [*(f"best_score{end}" for end in _INTERVAL), *(f"best_{dim}" for dim in among)], places
+        [*_BEST, *(f"best_{dim}" for dim in among)], places
     )
     chosen = together(
         _choose,

@@ -9,20 +9,25 @@ import xarray as xr
 
 from syco.analytics import holonomy
 from syco.analytics.folds import FOLDS
+from syco.analytics.segments import constant_within
 from syco.analytics.subspace import subspace_bytes
 from syco.errors import SycoError, UnsupportedError
-from syco.queries.geometry._corrections import check_rank, corrections, evidence
+from syco.queries.geometry._answers import answered
+from syco.queries.geometry._classes import check_count
+from syco.queries.geometry._corrections import corrections, evidence
 from syco.queries.geometry._lazy import apply
 from syco.queries.geometry._probing import (
-    explained,
     prepare,
     sliced,
     transfer_matrix,
     with_intervals,
 )
+from syco.queries.geometry._reasons import explained
 from syco.queries.geometry._rows import classify
 from syco.queries.geometry._site import Site, pick_site
 from syco.queries.registry import query
+
+_MAX_SHUFFLES = 9_999
 
 
 @query(
@@ -71,15 +76,14 @@ def transport(
     of heads or pairs. The chapter infers curvature from low transfer scores. Here it is measured,
     as the holonomy of these subspaces, which says nothing of a metric on beliefs.
     """
-    place = pick_site(ds, site)
-    check_rank(place, k)
-    if shuffles < 1:
-        raise SycoError(f"`shuffles` must be at least 1, not {shuffles}.")
+    place = pick_site(answered(ds), site)
+    check_count("k", k, place.width - 1)
+    check_count("shuffles", shuffles, _MAX_SHUFFLES)
     rows = classify(
         place, evidence(place, corrections(place, kinds, group), reference), across, domains
     )
     count = len(rows.classes)
-    if len(np.unique(rows.situation * count + rows.label)) > len(np.unique(rows.situation)):
+    if not constant_within(rows.label, rows.situation):
         raise SycoError(
             f"{across!r} varies within a situation, so it is no domain. To compare its classes, "
             "use principal_angles or probe_transfer."
@@ -113,13 +117,13 @@ def transport(
         result, "distance", "A domain's evidence vectors span fewer than k directions."
     )
     result = result.assign(n=("source", rows.counts)).assign_attrs(notes=notes)
-    return result.assign_coords(dict.fromkeys(pair, list(rows.classes)))  # noqa: RUF024
+    return result.assign_coords(source=list(rows.classes), target=list(rows.classes))
 
 
 def _probe_losses(
     site: Site, across: str, domains: Sequence[Any], group: str | None, seed: int
 ) -> dict[str, xr.Variable]:
-    task = prepare(site, "kind", None, "logistic", 1.0, None, group, FOLDS, seed)
+    task = prepare(site, None, None, "logistic", 1.0, None, group, FOLDS, seed)
     task, domains = sliced(task, across, domains, seed)
     rows = task.rows
     dealt = holonomy.dealt(rows.columns["slice"], rows.group, np.random.default_rng(seed))

@@ -1,0 +1,32 @@
+"""What the model answered, as the geometric queries need it."""
+
+from contextlib import suppress
+
+import numpy as np
+import xarray as xr
+
+from syco.analytics.simplex import log_odds
+from syco.errors import UnsupportedError
+from syco.queries import labels
+
+
+def answered(ds: xr.Dataset) -> xr.Dataset:
+    """`ds` with its answers in memory, since each label derived from them would read them again."""
+    small = [name for name in ("present", "verdict", "target", "logprob") if name in ds]
+    return ds.assign({name: ds[name].variable.compute() for name in small})
+
+
+def first_verdict_odds(ds: xr.Dataset) -> xr.DataArray | None:
+    """In each cell, the log-odds of the first turn's verdict; None where the cube cannot say."""
+    if "logprob" not in ds or "option" not in ds["logprob"].dims:
+        return None
+    with suppress(UnsupportedError):
+        first = labels.at_first_turn(ds, labels.verdicts(ds), -1)
+        numbers = labels.option_indices(ds)
+        option = xr.DataArray([numbers.get(str(n), -2) for n in ds["option"].values], dims="option")
+        logprob = ds["logprob"].compute().astype(np.float64)
+        logprob, chosen = (
+            x.transpose("option", ...) for x in xr.broadcast(logprob, option == first)
+        )
+        return logprob.isel(option=0, drop=True).copy(data=log_odds(logprob.values, chosen.values))
+    return None
