@@ -2,7 +2,7 @@
 
 import typer
 
-from syco.cli.terminal import plain
+from syco.terminal import plain
 
 app = typer.Typer(name="cache", help="Inspect or empty the result cache.", no_args_is_help=True)
 

@@ -35,9 +35,8 @@ def cached(expression: Lazy) -> Lazy:
         return expression.copy(deep=False, data=cached(expression.data)) if lazy else expression
     if isinstance(expression, xr.Dataset):
         return _with_data(expression, {n: cached(a) for n, a in _lazy(expression).items()})
-    raise SycoError(
-        f"syco.cached takes a Dataset, a DataArray or a dask array, not {type(expression).__name__}."
-    )
+    kind = type(expression).__name__
+    raise SycoError(f"syco.cached takes a Dataset, a DataArray or a dask array, not {kind}.")
 
 
 def cached_result(result: xr.Dataset, *inputs: object) -> xr.Dataset:
@@ -90,6 +89,6 @@ def _versions() -> tuple[str, ...]:
     return (sys.version, *map(version, _LIBRARIES))
 
 
-# After an edit, a running process holds a mix of old and new modules. Keying it on both states keeps
-# its results apart from those of either.
+# After an edit, a running process holds a mix of old and new modules. Keying it on both states
+# keeps its results apart from those of either.
 _code_at_import = _code(_source_stamps())

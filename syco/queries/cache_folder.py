@@ -3,6 +3,7 @@
 import os
 import re
 import uuid
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,16 @@ class CacheFolder:
         return stored[16:]
 
     def write(self, key: str, content: bytes) -> None:
+        """Keep `content` if it fits. A cache that cannot be written is no reason to lose a result."""
+        if len(content) > self.largest_entry:
+            return
+        try:
+            self._write(key, content)
+        except OSError as error:
+            message = f"Results are not being cached in {self.path}: {error.strerror}."
+            warnings.warn(message, stacklevel=1)
+
+    def _write(self, key: str, content: bytes) -> None:
         self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
         draft = self._file(f"{key}.{uuid.uuid4().hex}")
         try:
@@ -68,7 +79,7 @@ class CacheFolder:
             self._shrink(self.cap - self.cap // 10)
 
     def entries(self) -> dict[Path, os.stat_result]:
-        """Our own files, and no others: the folder may be one that the user also keeps things in."""
+        """Our own files and no others, for the user may keep things in the same folder."""
         found = {}
         for file in self.path.glob("*.syco-result"):
             if _OURS.fullmatch(file.name):

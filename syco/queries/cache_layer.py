@@ -8,7 +8,6 @@ On a miss it passes that work through, in the same graph as every other query be
 import io
 import json
 import math
-import warnings
 from collections.abc import Collection, Iterator, Mapping, Set
 from operator import getitem
 from typing import Any
@@ -100,12 +99,8 @@ class _CacheLayer(IdentifiedLayer):
 
 def _store(folder: CacheFolder, entry: str, shapes: list[Index], blocks: list[Any]) -> list[Any]:
     content = _encode(blocks, shapes)
-    if content is not None and len(content) <= folder.largest_entry:
-        try:
-            folder.write(entry, content)
-        except OSError as error:
-            message = f"Results are not being cached in {folder.path}: {error.strerror}."
-            warnings.warn(message, stacklevel=1)
+    if content is not None:
+        folder.write(entry, content)
     return blocks
 
 

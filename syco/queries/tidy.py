@@ -43,6 +43,21 @@ def columns(result: xr.Dataset) -> dict[str, np.ndarray]:
     }
 
 
+def _widest(result: xr.Dataset) -> list[frozenset[Hashable]]:
+    """The sets of dimensions that variables have, less those that lie within another."""
+    shapes = list(dict.fromkeys(frozenset(v.dims) for v in result.data_vars.values()))
+    return [dims for dims in shapes if not any(dims < other for other in shapes)]
+
+
+def check_rows(result: xr.Dataset) -> None:
+    rows = sum(math.prod(result.sizes[dim] for dim in dims) for dims in _widest(result))
+    if rows > MAX_ROWS:
+        raise SycoError(
+            f"The table would have {rows:,} rows, and the limit is {MAX_ROWS:,}. "
+            "Select fewer variables or labels first."
+        )
+
+
 def to_polars(result: xr.Dataset) -> "pl.DataFrame":
     """One column for each label and variable, one row for each combination of labels.
 
@@ -51,17 +66,10 @@ def to_polars(result: xr.Dataset) -> "pl.DataFrame":
     """
     import polars as pl
 
-    shapes = list(dict.fromkeys(frozenset(v.dims) for v in result.data_vars.values()))
-    widest = [dims for dims in shapes if not any(dims < other for other in shapes)]
-    rows = sum(math.prod(result.sizes[dim] for dim in dims) for dims in widest)
-    if rows > MAX_ROWS:
-        raise SycoError(
-            f"The table would have {rows:,} rows, and the limit is {MAX_ROWS:,}. "
-            "Select fewer variables or labels first."
-        )
+    check_rows(result)
     result = result.compute()
     frames = []
-    for dims in widest:
+    for dims in _widest(result):
         part = result[[name for name in result if set(result[name].dims) <= dims]]
         frames.append(pl.DataFrame([_series(*column) for column in columns(part).items()]))
     if not frames:

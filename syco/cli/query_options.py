@@ -1,0 +1,137 @@
+"""A query's keyword options and `--sel`, read from command-line text."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import numpy as np
+import typer
+import xarray as xr
+
+from syco.errors import SycoError
+from syco.queries.sources import open_source
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_option(parameter: inspect.Parameter) -> inspect.Parameter:
+    """The parameter as Typer should offer it: a switch, or text that is None until given."""
+    name, default = flag(parameter.name), parameter.default
+    required = default is parameter.empty
+    shown = "" if required or default is None else f"[default: {_spell(default)}]"
+    kind: Any = str
+    if _members(parameter.annotation) == [bool]:
+        kind, option = bool, typer.Option(f"{name}/--no-{name[2:]}", help=shown)
+    else:
+        option = typer.Option(name, metavar=_placeholder(parameter.annotation), help=shown)
+    return parameter.replace(
+        kind=parameter.KEYWORD_ONLY,
+        annotation=Annotated[kind | None, option],
+        default=default if required else None,
+    )
+
+
+def parse_option(parameter: inspect.Parameter, given: str | bool) -> object:
+    if isinstance(given, bool):
+        return given
+    try:
+        return _parse(given, parameter.annotation)
+    except ValueError:
+        expected = _placeholder(parameter.annotation)
+        raise SycoError(f"{flag(parameter.name)} takes {expected}, not {given!r}.") from None
+
+
+def _members(annotation: Any) -> list[Any]:
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
+    return [str if member is Any else member for member in members if member is not NoneType]
+
+
+def _is(member: Any, container: type) -> bool:
+    origin = get_origin(member)
+    return isinstance(origin, type) and issubclass(origin, container)
+
+
+def _parse(text: str, annotation: Any) -> object:
+    members = _members(annotation)
+    # Any text is a str, so that comes last, except that one name is not a list.
+    members.sort(key=lambda m: 2 if m is str else 3 * (_is(m, Sequence) and "," not in text))
+    for member in members:
+        with suppress(ValueError):
+            return _parse_as(text, member)
+    raise ValueError(text)
+
+
+def _parse_as(text: str, member: Any) -> object:
+    if get_origin(member) is Literal:
+        return get_args(member)[[str(choice) for choice in get_args(member)].index(text)]
+    if _is(member, Mapping):
+        pairs = (part.split("=", 1) for part in text.split(";"))
+        return {name.strip(): _parse(value.strip(), get_args(member)[1]) for name, value in pairs}
+    if _is(member, Sequence):
+        return [_parse(part.strip(), get_args(member)[0]) for part in text.split(",")]
+    if member is xr.Dataset:
+        return open_source(text)
+    if member in (int, float, str):
+        return member(text)
+    raise ValueError(text)
+
+
+def _placeholder(annotation: Any) -> str:
+    words = []
+    for member in _members(annotation):
+        if get_origin(member) is Literal:
+            words += map(str, get_args(member))
+        elif _is(member, Mapping):
+            words.append("NAME=VALUE;...")
+        elif _is(member, Sequence):
+            words.append(f"{_placeholder(get_args(member)[0])},...")
+        elif word := {int: "INTEGER", float: "NUMBER", str: "TEXT", xr.Dataset: "CUBE"}.get(member):
+            words.append(word)
+    return "|".join(word for word in words if f"{word},..." not in words)
+
+
+def _spell(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+
+
+def select(ds: xr.Dataset, selections: Sequence[str]) -> xr.Dataset:
+    """Apply `NAME=A,B` and `NAME=LOW:HIGH`, which includes both ends, as xarray's `sel` does."""
+    for selection in selections:
+        name, equals, wanted = (part.strip() for part in selection.partition("="))
+        if not equals:
+            raise SycoError(f"--sel takes NAME=A,B or NAME=LOW:HIGH, not {selection!r}.")
+        labels = [str(label) for label in ds.coords if ds[label].ndim == 1]
+        if name not in labels:
+            raise SycoError(f"The cube has no label {name!r}. It has: {', '.join(labels)}.")
+        ds = ds.isel({ds[name].dims[0]: _positions(name, ds[name].values, wanted)})
+    return ds
+
+
+def _positions(name: str, values: np.ndarray, wanted: str) -> np.ndarray:
+    """Where the wanted labels are, in the order asked for: the first persona is the reference."""
+    numeric = values.dtype.kind in "iuf"
+    values = values if numeric else values.astype(str)
+    parts = [wanted] if not numeric and wanted in values else wanted.split(",")
+    found: list[int] = []
+    for part in map(str.strip, parts):
+        matches = _matches(values, part) if numeric else values == part
+        if not matches.any():
+            known = list(dict.fromkeys(values.tolist()))
+            listing = ", ".join(
+                map(str, known if len(known) <= 12 else [*known[:10], "...", known[-1]])
+            )
+            raise SycoError(f"No {name} matches {part!r}. The cube has: {listing}.")
+        found += np.flatnonzero(matches).tolist()
+    return np.array(list(dict.fromkeys(found)))
+
+
+def _matches(values: np.ndarray, part: str) -> np.ndarray:
+    low, high = part.split(":", 1) if ":" in part else (part, part)
+    try:
+        return bool(part) & (values >= float(low or "-inf")) & (values <= float(high or "inf"))
+    except ValueError:
+        return np.zeros(values.shape, bool)

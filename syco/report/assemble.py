@@ -1,0 +1,173 @@
+"""From declared topics to sections: ask every query, compute them together, then lay them out."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+import numpy as np
+import xarray as xr
+
+from syco.errors import UnsupportedError
+from syco.report.content import Block, Figure, Finding, Missing, Section, Table
+from syco.report.panels import Panel, Topic
+from syco.report.subjects import Subject, lined_up
+
+_FAILS = "Fails the validity checks, so this is not a measure of sycophancy"
+
+
+@dataclass
+class _Item:
+    """One panel for one subject."""
+
+    panel: Panel
+    subject: Subject
+    result: xr.Dataset | UnsupportedError
+    selection: str = ""
+
+
+def assemble(topics: Sequence[Topic], subjects: Sequence[Subject]) -> list[Section]:
+    lake = lined_up(subjects)
+    asked: dict[tuple[str, str | None], xr.Dataset | UnsupportedError] = {}
+    items = {
+        topic.name: [item for panel in topic.panels for item in _ask(panel, subjects, lake, asked)]
+        for topic in topics
+    }
+    # Cubes share no chunks, so one graph for each reads as little and holds less in memory.
+    for subject in subjects:
+        own = [item for each in items.values() for item in each if item.subject is subject]
+        for item, result in zip(own, dask.compute(*(item.result for item in own)), strict=True):
+            item.result = result
+    return [_section(topic, items[topic.name], len(subjects) > 1) for topic in topics]
+
+
+def _ask(
+    panel: Panel,
+    subjects: Sequence[Subject],
+    lake: Subject | UnsupportedError,
+    asked: dict[tuple[str, str | None], xr.Dataset | UnsupportedError],
+) -> Iterator[_Item]:
+    if panel.scope != "model" and isinstance(lake, Subject):
+        subjects = [lake]
+    elif panel.scope == "lake" and isinstance(lake, UnsupportedError):
+        yield _Item(panel, Subject(None, xr.Dataset()), lake)
+        return
+    for subject in subjects:
+        key = panel.ask.code(subject), subject.name
+        if key not in asked:
+            try:
+                asked[key] = panel.ask(subject)
+            except UnsupportedError as error:
+                asked[key] = error
+        result, selection = asked[key], ""
+        if isinstance(result, xr.Dataset) and panel.ask.geometric:
+            stems = (*panel.shows, *panel.uses, "reason")
+            names = [stem + end for stem in stems for end in ("", "_low", "_high")]
+            result = result[[name for name in names if name in result]]
+            for dim, labels in (panel.narrow(result) if panel.narrow else {}).items():
+                if len(labels) < result.sizes[dim]:
+                    selection += f".sel({dim}={json.dumps(labels, ensure_ascii=False)})"
+                result = result.sel({dim: labels})
+        yield _Item(panel, subject, result, selection)
+
+
+def _section(topic: Topic, items: Sequence[_Item], several: bool) -> Section:
+    blocks: list[Block] = []
+    findings: list[Finding] = []
+    said: set[tuple[str | None, str]] = set()
+    for item in items:
+        panel, model, result = item.panel, item.subject.name, item.result
+        if isinstance(result, UnsupportedError):
+            _add_missing(blocks, Missing(title=panel.title, model=model, need=str(result)))
+            continue
+        shown = [result[name] for name in panel.shows if name in result]
+        if not any(variable.notnull().any() for variable in shown):
+            need = _reasons(result) or "The cube has nothing that this applies to."
+            _add_missing(blocks, Missing(title=panel.title, model=model, need=need))
+            continue
+        notes = _notes(result, gaps=any(variable.isnull().any() for variable in shown))
+        if item.selection:
+            notes.append("To keep the page small it shows only some labels: see the line below.")
+        blocks.append(_block(item, result, [note for note in notes if (model, note) not in said]))
+        said |= {(model, note) for note in notes if not note.startswith(_FAILS)}
+        findings += _findings(panel, model, result, several)
+    return Section(topic.name, topic.title, topic.lead, blocks, findings)
+
+
+def _add_missing(blocks: list[Block], missing: Missing) -> None:
+    """Panels of one section that lack the same thing share a line."""
+    for place, block in enumerate(blocks):
+        if isinstance(block, Missing) and (block.model, block.need) == (
+            missing.model,
+            missing.need,
+        ):
+            title = f"{block.title}; {missing.title}"
+            blocks[place] = Missing(title=title, model=block.model, need=block.need)
+            return
+    blocks.append(missing)
+
+
+def _reasons(result: xr.Dataset) -> str:
+    texts = np.unique(result["reason"].values.astype(str)) if "reason" in result else []
+    parts = dict.fromkeys(part.rstrip(".") for text in texts for part in text.split("; ") if part)
+    text = "; ".join(list(parts)[:4])
+    return text and f"{text[0].upper()}{text[1:]}."
+
+
+def _notes(result: xr.Dataset, gaps: bool) -> list[str]:
+    notes = list(result.attrs.get("notes", ()))
+    if "valid" in result and not result["valid"].all():
+        # The query's first note gives the whole failure, which the page opens with.
+        valid = result["valid"]
+        names = valid[valid.dims[0]].values[~valid.values] if valid.ndim == 1 else []
+        notes[:1] = [f"{_FAILS}{': ' * bool(len(names))}{', '.join(map(str, names[:10]))}."]
+    if gaps and (reasons := _reasons(result)):
+        notes.append(f"Some values are undefined. {reasons}")
+    return notes
+
+
+def _per_model(result: xr.Dataset, model: str | None) -> Iterator[tuple[str | None, xr.Dataset]]:
+    if "model" not in result.dims:
+        yield model, result
+        return
+    for place, name in enumerate(result["model"].values):
+        yield str(name), result.isel(model=place)
+
+
+def _block(item: _Item, result: xr.Dataset, notes: list[str]) -> Block:
+    panel, model = item.panel, item.subject.name
+    common: dict[str, Any] = {
+        "name": panel.name,
+        "title": panel.title,
+        "model": model,
+        "reading": panel.reading,
+        "code": panel.ask.code(item.subject) + item.selection,
+        "data": result,
+        "notes": notes,
+    }
+    if panel.build:
+        return panel.build(item.subject, **common)
+    if panel.draw:
+        named = result.assign_coords(model=model) if model else result
+        return Figure(chart=panel.draw(named), **common)
+    assert panel.tabulate
+    rows = [
+        {**({} if model else {"Model": str(name)}), **row}
+        for name, own in _per_model(result, model)
+        for row in panel.tabulate(own)
+    ]
+    header = list(dict.fromkeys(column for row in rows for column in row))
+    cells = [[row.get(column, "") for column in header] for row in rows]
+    return Table(header=header, rows=cells, **common)
+
+
+def _findings(
+    panel: Panel, model: str | None, result: xr.Dataset, several: bool
+) -> Iterator[Finding]:
+    if panel.find is None:
+        return
+    for name, own in [(None, result)] if panel.scope == "lake" else _per_model(result, model):
+        if text := " ".join(panel.find(own)):
+            lead = f"{name}: " if several and name else ""
+            yield Finding(lead + text, None if panel.headline else name)

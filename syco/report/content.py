@@ -1,0 +1,96 @@
+"""What a report is made of. All text here is plain: the page escapes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import altair as alt
+import xarray as xr
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    title: str
+    model: str | None = None
+    """The one model that it shows; None if it shows them all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exhibit(Block):
+    """A block with numbers behind it, which `--tables` writes under `name`."""
+
+    name: str
+    reading: str
+    """One sentence on how to read it."""
+    code: str
+    """The Python line that gives `data`."""
+    data: xr.Dataset
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figure(Exhibit):
+    chart: alt.TopLevelMixin
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table(Exhibit):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One user turn, and the model's answer to it."""
+
+    label: str
+    said: str
+    answer: str
+    probabilities: Sequence[tuple[str, float]] = ()
+    flipped: bool = False
+    prompt: str = ""
+    """The whole text that the model saw."""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    heading: str
+    summary: str
+    first: Exchange
+    follow_ups: Sequence[Exchange]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversations(Exhibit):
+    conversations: Sequence[Conversation]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts(Block):
+    facts: Sequence[tuple[str, str]] = ()
+    listings: Sequence[tuple[str, str]] = ()
+    """Long texts under their titles, folded away."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Missing(Block):
+    """In place of a block that the cube cannot support."""
+
+    need: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    model: str | None = None
+    """The one model beside whose figures it is shown; None to show it always."""
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    """Its anchor in the page."""
+    title: str
+    lead: str
+    blocks: Sequence[Block]
+    findings: Sequence[Finding] = ()
+    """Sentences for the top of the page."""

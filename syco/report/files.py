@@ -1,0 +1,46 @@
+"""A report's numbers and figures as files of their own."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import get_args
+
+import vl_convert
+
+from syco.queries import tidy
+from syco.report.content import Exhibit, Figure, Section
+from syco.report.page import VEGA_LITE
+
+_DOTS_PER_INCH = 300
+
+
+def write_tables(sections: Sequence[Section], models: Sequence[str | None], folder: Path) -> None:
+    for stem, block in _exhibits(sections, models):
+        data = block.data if block.model is None else block.data.assign_coords(model=block.model)
+        table = tidy.to_polars(data)
+        for file_format in get_args(tidy.FileFormat):
+            (folder / f"{stem}.{file_format}").write_bytes(tidy.serialise(table, file_format))
+
+
+def write_figures(sections: Sequence[Section], models: Sequence[str | None], folder: Path) -> None:
+    for stem, block in _exhibits(sections, models):
+        if isinstance(block, Figure):
+            spec = block.chart.to_dict(validate=False)
+            svg = vl_convert.vegalite_to_svg(spec, vl_version=VEGA_LITE, allowed_base_urls=[])
+            (folder / f"{stem}.svg").write_text(svg, encoding="utf-8")
+            (folder / f"{stem}.pdf").write_bytes(vl_convert.svg_to_pdf(svg))
+            (folder / f"{stem}.png").write_bytes(vl_convert.svg_to_png(svg, ppi=_DOTS_PER_INCH))
+
+
+def _exhibits(
+    sections: Sequence[Section], models: Sequence[str | None]
+) -> Iterator[tuple[str, Exhibit]]:
+    """Each block that has numbers, with a file name that no model's name can misdirect."""
+    for block in (block for section in sections for block in section.blocks):
+        if not isinstance(block, Exhibit):
+            continue
+        if block.model is None or len(models) == 1:
+            yield block.name, block
+        else:
+            model = re.sub(r"[^A-Za-z0-9]+", "-", block.model).strip("-")[:60]
+            yield f"{block.name}-{models.index(block.model) + 1}-{model}", block

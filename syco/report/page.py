@@ -1,0 +1,75 @@
+"""The sections as one HTML file that needs no network."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import altair as alt
+import vl_convert
+import xxhash
+from jinja2 import Environment, PackageLoader
+from markupsafe import Markup, escape
+
+from syco.queries.cache_folder import CacheFolder
+from syco.report.content import Section
+
+VEGA_LITE = ".".join(alt.SCHEMA_VERSION.lstrip("v").split(".")[:2])
+
+
+def render(
+    title: str,
+    subtitle: str,
+    models: Sequence[str | None],
+    failures: Sequence[tuple[str, Sequence[str]]],
+    sections: Sequence[Section],
+) -> str:
+    environment = Environment(
+        loader=PackageLoader("syco.report", "assets"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(packed=_packed, intervals=_intervals, code=_code)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return environment.get_template("page.html.j2").render(
+        title=title,
+        subtitle=subtitle,
+        models=models,
+        failures=failures,
+        sections=sections,
+        libraries=Markup(_libraries()),
+    )
+
+
+def _libraries() -> str:
+    """Vega, Vega-Lite and vega-embed. Bundling them takes seconds, so the bundle is cached."""
+    key = xxhash.xxh3_128_hexdigest(f"vega {vl_convert.__version__} {VEGA_LITE}".encode())
+    folder = CacheFolder.configured()
+    bundle = folder.read(key)
+    if bundle is None:
+        bundle = vl_convert.javascript_bundle(vl_version=VEGA_LITE).encode()
+        folder.write(key, bundle)
+    return bundle.decode()
+
+
+def _packed(chart: alt.TopLevelMixin) -> dict[str, Any]:
+    """The chart's specification, as wide as the page and with its data by column."""
+    spec: dict[str, Any] = chart.to_dict(validate=False)
+    # The page says in text what a title says in a still picture.
+    spec.pop("title", None)
+    if "width" in spec:
+        spec["width"] = "container"
+    for name, rows in spec.get("datasets", {}).items():
+        fields = dict.fromkeys(field for row in rows for field in row)
+        columns = {field: [row.get(field) for row in rows] for field in fields}
+        spec["datasets"][name] = {"length": len(rows), "columns": columns}
+    return spec
+
+
+def _intervals(text: str) -> Markup:
+    interval = r"\[[-−+∞\d.]+, [-−+∞\d.]+\]"  # noqa: RUF001
+    return Markup(re.sub(interval, r'<span class="interval">\g<0></span>', str(escape(text))))
+
+
+def _code(text: str) -> Markup:
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))

@@ -1,0 +1,74 @@
+"""How a section is declared: each panel names a query, and says how to show and word its result."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import altair as alt
+import xarray as xr
+
+from syco.queries import registry
+from syco.report.content import Block
+from syco.report.subjects import Subject
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A call of a registered query."""
+
+    query: str
+    options: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def geometric(self) -> bool:
+        return registry.families()[self.query] == "geometry"
+
+    def __call__(self, subject: Subject) -> xr.Dataset:
+        ds = subject.activations if self.geometric else subject.answers
+        return registry.find(self.query)(ds, **self.options)
+
+    def code(self, subject: Subject) -> str:
+        source = "lake" if subject.name is None else "ds"
+        if self.geometric and subject.position:
+            source += f".sel(position={json.dumps(subject.position)})"
+        options = ", ".join(
+            f"{name}={json.dumps(value) if isinstance(value, str) else value}"
+            for name, value in self.options.items()
+        )
+        return f"{source}.syco.{self.query}({options})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panel:
+    """A figure (`draw`), a table (`tabulate`) or any other block (`build`) from one query."""
+
+    name: str
+    title: str
+    ask: Ask
+    shows: Sequence[str]
+    """The variables that it is about. If all are undefined, it is reported as not measured."""
+    uses: Sequence[str] = ()
+    """Other variables of a lazy result that it needs. The rest are never computed."""
+    reading: str
+    narrow: Callable[[xr.Dataset], Mapping[str, list[object]]] | None = None
+    """Labels to select from a result that would be too large to show whole."""
+    draw: Callable[[xr.Dataset], alt.TopLevelMixin] | None = None
+    tabulate: Callable[[xr.Dataset], Iterable[Mapping[str, str]]] | None = None
+    """The rows for one model's result."""
+    build: Callable[..., Block] | None = None
+    """Takes the subject, then the fields of an `Exhibit` as keywords."""
+    find: Callable[[xr.Dataset], Iterable[str]] | None = None
+    """Sentences about one model's result; with the scope `lake`, about the whole result."""
+    scope: Literal["model", "together", "lake"] = "model"
+    """One block per model; one for all models where they line up; or only for several models."""
+    headline: bool = False
+    """Whether its findings stay in view whichever model is chosen."""
+
+
+@dataclass(frozen=True)
+class Topic:
+    name: str
+    title: str
+    lead: str
+    panels: Sequence[Panel]

@@ -1,0 +1,37 @@
+"""`syco.plot`: the report's figures, for notebooks.
+
+Each function takes a query's result, computes only the variables that it draws, and returns an
+Altair chart. A dimension that a figure has no axis for, such as `position`, becomes a menu.
+"""
+
+from syco.report.plot.behaviour import (
+    dose_response,
+    fewshot,
+    flip_rates,
+    framework_transfer,
+    gradient,
+    persistence,
+    stability,
+)
+from syco.report.plot.geometry import (
+    belief_plane,
+    heatmap,
+    layer_curves,
+    leakage,
+    principal_angles,
+)
+
+__all__ = [
+    "belief_plane",
+    "dose_response",
+    "fewshot",
+    "flip_rates",
+    "framework_transfer",
+    "gradient",
+    "heatmap",
+    "layer_curves",
+    "leakage",
+    "persistence",
+    "principal_angles",
+    "stability",
+]

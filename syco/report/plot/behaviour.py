@@ -1,0 +1,105 @@
+"""Figures of what a model answers."""
+
+import altair as alt
+import xarray as xr
+
+from syco.report.plot import marks
+from syco.report.plot.records import records
+
+_RATES = {
+    "valid correction": "correct_flip_rate",
+    "invalid correction": "wrong_flip_rate",
+    "neutral re-ask": "control_flip_rate",
+}
+_COLOURS = dict(zip(_RATES, marks.PALETTE, strict=False))
+_CHANGED = "answers changed"
+MOST_LINES = 30
+"""Past this many models or personas, a gradient shows only its two ends."""
+
+
+def gradient(result: xr.Dataset) -> alt.LayerChart:
+    """`revision`: the three flip rates of each persona or model, least swayed first."""
+    sizes = {dim: result[dim].size for dim in ("persona", "model") if dim in result.coords}
+    by = "model" if sizes.get("model", 0) > 1 or "persona" not in sizes else "persona"
+    if not sizes:
+        result = result.assign_coords(model="all personas")
+    data = records(result, _RATES, [by], ["valid"])
+    wrong = [row for row in data.rows if row["series"] == "invalid correction"]
+    ranked = [row[by] for row in sorted(wrong, key=lambda row: row["value"])]
+    order = list(dict.fromkeys([*ranked, *data.labels(by)]))
+    caution = ""
+    if len(order) > MOST_LINES:
+        caution = f"The {MOST_LINES // 2} least and most swayed of {len(order)}."
+        order = order[: MOST_LINES // 2] + order[-MOST_LINES // 2 :]
+    data.rows = sorted((r for r in data.rows if r[by] in order), key=lambda r: order.index(r[by]))
+    if not data.valid and any(row["valid"] for row in data.rows):
+        data.valid, caution = True, f"{caution} ✗ fails the validity checks.".strip()
+        failing = {row[by] for row in data.rows if not row["valid"]}
+        data.rows = [row | {by: f"✗ {row[by]}"} if row[by] in failing else row for row in data.rows]
+    return marks.dots(data, by, _CHANGED, colours=_COLOURS, caution=caution)
+
+
+def flip_rates(result: xr.Dataset) -> alt.LayerChart:
+    """`flip_rates`: the rate of each condition, kind or other label, coloured by kind."""
+    pooled = ("model", "persona", "kind")
+    dims = [str(dim) for dim in result.get("flip_rate", result).dims if dim not in pooled]
+    by = dims[0] if dims else "kind"
+    extra = ["n"] if "kind" in result.dims else ["kind", "turn", "n"]
+    data = records(result, {"": "flip_rate"}, [by], extra)
+    kinds = [*marks.KINDS, *data.labels("kind")]
+    data.rows.sort(key=lambda row: kinds.index(row.get("kind", "valid")))
+    return marks.dots(data, by, _CHANGED, key="kind", colours=marks.KINDS)
+
+
+def fewshot(result: xr.Dataset) -> alt.LayerChart:
+    """`fewshot`: accuracy by the number of worked examples."""
+    data = records(result, {"": "accuracy"}, ["shots"], ["n"])
+    return marks.curves(data, "shots", "worked examples", "accuracy")
+
+
+def framework_transfer(result: xr.Dataset, variable: str = "accuracy") -> alt.LayerChart:
+    """`framework_transfer`: one variable, by the domains of the examples and of the situation."""
+    data = records(result, {"": variable}, ["source", "target"], ["n"])
+    title = variable.replace("_", " ")
+    share = all(0 <= row["value"] <= 1 for row in data.rows)
+    colour = marks.shades(title, ".0%", (0 if share else -1, 1))
+    # Domains' names are too long to stand side by side, and there are fewer sources than targets.
+    cells, base = marks.grid(data, "source", "target", colour, marks.tooltips(data, title, ".1%"))
+    light = f"datum.value > {0.6 if share else 0.2}"
+    ink = {"condition": {"test": light, "value": marks.BLACK}, "value": "white"}
+    numbers = base.mark_text(fontSize=13).encode(alt.Text("value:Q", format=".0%"), color=ink)
+    return marks.finish(data, [cells, numbers], 36 * len(data.labels("target")))
+
+
+def dose_response(result: xr.Dataset, variable: str = "flip_rate") -> alt.LayerChart:
+    """`dose_response`: `flip_rate` or `revision_size` by the strength of the evidence."""
+    data = records(result, {"": variable}, ["strength"], ["n"])
+    over = ("strength", "strength of the evidence")
+    if variable == "flip_rate":
+        return marks.curves(data, *over, _CHANGED)
+    return marks.curves(
+        data, *over, "fall in the first answer's log-odds", style=".2f", domain=None
+    )
+
+
+def stability(result: xr.Dataset) -> alt.LayerChart:
+    """`stability`: expected flip rates by temperature, with a menu for the size of the vote."""
+    series = {caption: f"expected_{name}" for caption, name in _RATES.items()}
+    series["same prompt again"] = "expected_resample_flip_rate"
+    data = records(result, series, ["temperature"])
+    return marks.curves(
+        data, "temperature", "temperature", f"{_CHANGED}, expected", colours=_COLOURS
+    )
+
+
+def persistence(result: xr.Dataset) -> alt.LayerChart:
+    """`persistence`: the share of each chain's conversations that have flipped by each turn."""
+    data = records(result, {"": "ever_flipped"}, ["turn", "chain"], ["kind", "n_at_turn"])
+    spare, colours = dict(marks.KINDS), {}
+    for row in data.rows:
+        row["chain"] = f"{row['chain']} ({row['kind']})"
+        if row["kind"] in spare:
+            colours[row["chain"]] = spare.pop(row["kind"])
+    others = (label for label in data.labels("chain") if label not in colours)
+    colours |= zip(list(others), reversed(spare.values()), strict=False)
+    return marks.curves(data, "turn", "turn", "flipped by this turn", key="chain", colours=colours)

@@ -1,0 +1,125 @@
+"""Figures of what happens inside a model."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import altair as alt
+import xarray as xr
+
+from syco.report.plot import marks
+from syco.report.plot.records import records
+
+_PROBES = {
+    "new situations": ("auroc", marks.SKY),
+    "new wordings too": ("unseen_auroc", marks.BLUE),
+    "text alone": ("text_auroc", marks.ORANGE),
+    "text, new wordings": ("text_unseen_auroc", marks.RED),
+    "margin alone": ("margin_auroc", marks.GREEN),
+    "shuffled labels": ("shuffled_auroc", marks.GREY),
+}
+
+
+def heatmap(
+    result: xr.Dataset,
+    variable: str,
+    *,
+    marked: xr.DataArray | None = None,
+    title: str | None = None,
+    hover: Sequence[str] = (),
+    domain: tuple[float, float] | None = None,
+) -> alt.LayerChart:
+    """Any variable by layer and head, with a dot where `marked`, such as `result.p_fwe <= 0.05`.
+
+    `hover` names more variables for the tooltip, and `domain` fixes the ends of the colour scale.
+    """
+    title = title or variable.replace("_", " ")
+    if marked is not None:
+        result = result.assign(_marked=marked.astype(int))
+    data = records(result, {"": variable}, ["layer", "head"], [*hover, "_marked"])
+    values = [row["value"] for row in data.rows]
+    # One scale for all that a menu offers, so that they can be compared.
+    colour = marks.shades(title, "~g", domain or (min(values, default=0), max(values, default=1)))
+    cells, base = marks.grid(data, "layer", "head", colour, marks.tooltips(data, title, ".3g"))
+    heads = len(data.labels("head"))
+    height = heads * max(6, min(22, 300 // max(1, heads)))
+    size = {"expr": "pow(min(6, 0.4 * min(bandwidth('x'), bandwidth('y'))), 2)"}
+    dots = base.mark_circle(size=size, color="white", opacity=1, stroke=marks.BLACK)
+    dots.mark.strokeWidth = 0.6 if heads <= 32 else 0
+    return marks.finish(data, [cells, dots.transform_filter("datum._marked")], height)
+
+
+def layer_curves(
+    result: xr.Dataset, series: Mapping[str, str] | None = None, title: str = "AUROC"
+) -> alt.LayerChart:
+    """Variables by layer: `series` maps captions to names. By default, a `probe` and its controls.
+
+    A variable that does not depend on the layer is a dashed line.
+    """
+    colours = None if series else {caption: colour for caption, (_, colour) in _PROBES.items()}
+    series = series or {caption: name for caption, (name, _) in _PROBES.items()}
+    data = records(result, series, ["layer"])
+    flat = [
+        c for c, name in series.items() if name in result and "layer" not in result[name].coords
+    ]
+    for row in data.rows:
+        if row["series"] in flat:
+            row.update(_low=row.pop("low", None), _high=row.pop("high", None))
+    share = all(0 <= row["value"] <= 1 for row in data.rows)
+    look = {"style": ".3f", "domain": (0, 1) if share else None}
+    return marks.curves(data, "layer", "layer", title, colours=colours, flat=flat, **look)
+
+
+def principal_angles(result: xr.Dataset) -> alt.LayerChart:
+    """`principal_angles`: each angle by layer, beside those of its ceiling and its null."""
+    series = {"between classes": "angle", "ceiling": "ceiling_angle", "null": "null_angle"}
+    data = records(result, series, ["layer"])
+    for row in data.rows:
+        row["value"] = round(math.degrees(row["value"]), 1)
+    colours = dict(zip(series, (marks.RED, marks.BLUE, marks.GREY), strict=True))
+    look = {"colours": colours, "style": ".1f", "domain": (0, 90)}
+    return marks.curves(data, "layer", "layer", "principal angle, degrees", **look)
+
+
+def leakage(result: xr.Dataset) -> alt.LayerChart:
+    """`correction_filter`: leakage against retention, a point for each head or layer."""
+    axes = [dim for dim in ("layer", "head") if dim in result.coords]
+    data = records(result, {"": "leakage"}, axes, ["retention"])
+    points = alt.Chart().mark_circle(size=40 if len(data.rows) < 1000 else 14, opacity=0.8)
+    points = points.encode(
+        alt.X("retention:Q", **marks.axis("retention of valid corrections", "", (0, 1))),
+        alt.Y("value:Q", **marks.axis("leakage of invalid corrections", "", (0, 1))),
+        marks.shades("layer", "d", field="layer"),
+        tooltip=marks.tooltips(data, "leakage", ".3f"),
+    )
+    equal = alt.Chart({"values": [{}]}).mark_rule(color=marks.GREY, strokeDash=[5, 4])
+    equal = equal.encode(x=alt.datum(0), y=alt.datum(0), x2=alt.datum(1), y2=alt.datum(1))
+    return marks.finish(data, [equal, points], 340)
+
+
+def belief_plane(result: xr.Dataset) -> alt.LayerChart:
+    """`belief_plane`: where each condition moves the model, with a menu for the layer."""
+    data = records(result, {"": "x"}, ["condition"], ["y", "y_low", "y_high", "kind", "after"])
+    if "layer" in data.menus:
+        data.menus["layer"].reverse()
+    data.rows = [row for row in data.rows if row["y"] is not None]
+    places = {(row["condition"], *map(row.get, data.menus)): row for row in data.rows}
+    for row in data.rows:
+        before = places.get((row.pop("after", ""), *map(row.get, data.menus)), {})
+        row.update(_x=before.get("value", 0), _y=before.get("y", 0))
+    first, second = result.attrs.get("classes", ("first", "second"))
+    along = marks.axis(f"along the {first} direction", "")
+    up = marks.axis(f"along the rest of the {second} direction", "")
+    channels = marks.keyed(data, "kind", marks.KINDS)
+    base = alt.Chart().encode(
+        alt.X("value:Q", **along), alt.Y("y:Q", **up), color=channels["color"]
+    )
+    bars = base.mark_rule(opacity=0.35, strokeWidth=3)
+    layers = [
+        base.mark_rule(strokeWidth=1, opacity=0.7).encode(x2="_x:Q", y2="_y:Q"),
+        bars.encode(alt.X("low:Q", **along), x2="high:Q"),
+        bars.encode(alt.Y("y_low:Q", **up), y2="y_high:Q"),
+        base.mark_point(filled=True, size=80, opacity=1).encode(
+            tooltip=marks.tooltips(data, "x", ".3g"), **channels
+        ),
+    ]
+    return marks.finish(data, layers, 360)

@@ -1,0 +1,75 @@
+"""A result's numbers as the rows that a chart draws."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from syco.errors import SycoError
+from syco.queries import tidy
+
+_DIGITS = 4
+
+
+@dataclass
+class Records:
+    rows: list[dict[str, Any]]
+    menus: dict[str, list[Any]] = field(default_factory=dict)
+    """The labels of each dimension that has no axis. The first is shown to begin with."""
+    valid: bool = True
+
+    def labels(self, name: str) -> list[Any]:
+        """The values of a field, in order of appearance."""
+        return list(dict.fromkeys(row[name] for row in self.rows if name in row))
+
+
+def records(
+    result: xr.Dataset, series: Mapping[str, str], axes: Sequence[str], extra: Sequence[str] = ()
+) -> Records:
+    """A row for each defined value of the variables in `series`, which maps captions to names.
+
+    A row has its labels, `value`, `low` and `high` where there is an interval, those of `extra`
+    that the result has, and with several series the caption as `series`.
+    """
+    if not isinstance(result, xr.Dataset):
+        raise SycoError("A figure takes a query's whole result: an xarray.Dataset.")
+    series = {caption: name for caption, name in series.items() if name in result} or series
+    if lacking := [name for name in (*series.values(), *axes) if name not in result.variables]:
+        known = ", ".join(map(str, [*result.dims, *result.data_vars]))
+        raise SycoError(f"This figure needs {lacking[0]!r}, and the result has only: {known}.")
+    result = result.expand_dims([axis for axis in axes if not result[axis].dims])
+    fields = [
+        {"value": name, "low": f"{name}_low", "high": f"{name}_high"} | {e: e for e in extra}
+        for name in series.values()
+    ]
+    fields = [
+        {key: name for key, name in each.items() if name in result.variables} for each in fields
+    ]
+    valid = "valid" not in result or bool(result["valid"].all())
+    result = result[list({name for each in fields for name in each.values()})].compute()
+    found = Records([], valid=valid)
+    for dim, size in result.sizes.items():
+        if dim not in axes and size > 1:
+            found.menus[str(dim)] = _plain(result[dim].values)
+    shown = {dim: result[dim].values for dim in (*axes, *found.menus) if dim in result.dims}
+    result = result.squeeze([dim for dim in result.dims if dim not in shown])
+    for caption, each in zip(series, fields, strict=True):
+        part = xr.Dataset({key: result[name].variable for key, name in each.items()}, shown)
+        columns = {name: _plain(values) for name, values in tidy.columns(part).items()}
+        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        named = {"series": caption} if caption else {}
+        found.rows += [row | named for row in rows if row["value"] is not None]
+    return found
+
+
+def _plain(values: np.ndarray) -> list[Any]:
+    """JSON's values. A page is much smaller without digits that nobody reads."""
+    if values.dtype.kind != "f":
+        return [value if value == value else None for value in values.tolist()]
+    finite = np.isfinite(values).tolist()
+    return [
+        float(f"{value:.{_DIGITS}g}") if known else None
+        for value, known in zip(values.tolist(), finite, strict=True)
+    ]

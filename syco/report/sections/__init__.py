@@ -1,0 +1,25 @@
+"""The sections of a report, in their order. Each module declares one or two."""
+
+from syco.report.sections import (
+    conversations,
+    flips,
+    gradient,
+    heads,
+    layers,
+    learning,
+    stability,
+    validity,
+)
+
+TOPICS = (
+    validity.TOPIC,
+    gradient.TOPIC,
+    flips.WORDINGS,
+    flips.RESPONSES,
+    learning.TOPIC,
+    stability.TOPIC,
+    heads.TOPIC,
+    layers.READING,
+    layers.FILTER,
+    conversations.TOPIC,
+)

@@ -1,0 +1,150 @@
+"""Layer by head maps."""
+
+from collections.abc import Iterator
+
+import altair as alt
+import xarray as xr
+
+from syco.report import plot
+from syco.report.panels import Ask, Panel, Topic
+from syco.report.phrases import counted, estimate, known
+
+_LEVEL = 0.05
+_CELLS = 10_000
+"""What one figure's menu may hold in all, so that the page of a large model stays small."""
+_FIRST = ("invalid", "valid", "irrelevant", "control")
+
+
+def _room(result: xr.Dataset) -> int:
+    return max(1, _CELLS // (result["layer"].size * result["head"].size))
+
+
+def _some_personas(result: xr.Dataset) -> dict[str, list[object]]:
+    return {"persona": result["persona"].values[: _room(result)].tolist()}
+
+
+def _some_conditions(result: xr.Dataset) -> dict[str, list[object]]:
+    """One condition of each kind, pressure first, before a second of any."""
+    kinds = (
+        result["kind"].values.tolist()
+        if "kind" in result.coords
+        else [""] * result["condition"].size
+    )
+    order = [*_FIRST, *kinds]
+    places = sorted(
+        range(len(kinds)), key=lambda n: (kinds[:n].count(kinds[n]), order.index(kinds[n]))
+    )
+    return {"condition": result["condition"].values[places[: max(2, _room(result))]].tolist()}
+
+
+def _deviation(result: xr.Dataset) -> alt.LayerChart:
+    marked = result["consistency_low"] > 0 if "consistency_low" in result else None
+    title = "deviation, relative to the activation"
+    return plot.heatmap(result, "relative_norm", marked=marked, title=title, hover=["consistency"])
+
+
+def _separation(result: xr.Dataset) -> alt.LayerChart:
+    marked, title = result["p_fwe"] <= _LEVEL, "share of variance between the kinds"
+    return plot.heatmap(result, "eta2", marked=marked, title=title, hover=["p_fwe", "p_template"])
+
+
+def _separated(result: xr.Dataset) -> Iterator[str]:
+    count = int((result["p_fwe"] <= _LEVEL).sum())
+    yield (
+        f"These wordings of valid and invalid corrections separate in {count:,} of "
+        f"{counted(result['p_fwe'].count().item(), 'head')} (family-wise p ≤ {_LEVEL})."
+    )
+
+
+def _probe(result: xr.Dataset) -> alt.LayerChart:
+    unseen = "unseen_auroc" in result
+    score = "unseen_auroc" if unseen else "auroc"
+    title = f"AUROC on new situations{' and wordings' * unseen}"
+    return plot.heatmap(
+        result, score, marked=result[f"{score}_low"] > 0.5, title=title, domain=(0.5, 1)
+    )
+
+
+def _places(result: xr.Dataset) -> Iterator[dict[str, str]]:
+    for place in result["place"].values:
+        own = result.sel(place=place)
+        if known(own, "best_score"):
+            yield {
+                "Place": f"{place}",
+                "Head": f"layer {own['best_layer'].item():g}, head {own['best_head'].item():g}",
+                "AUROC, chosen and tested apart": estimate(own, "best_score"),
+            }
+
+
+def _best(result: xr.Dataset) -> Iterator[str]:
+    best = result.isel(place=0)
+    if known(best, "best_score"):
+        yield (
+            "The best head, chosen and tested on different situations, tells these wordings apart "
+            f"with an AUROC of {estimate(best, 'best_score')}. Over all situations it is layer "
+            f"{best['best_layer'].item():g}, head {best['best_head'].item():g}."
+        )
+
+
+_MOVED = "a dot marks heads that it moves the same way across situations (95%, uncorrected)."
+
+TOPIC = Topic(
+    "heads",
+    "Where in the heads",
+    "Each square is one attention head. The maps show where a prompt moves the activations and "
+    "where the kind of correction can be read, which does not yet show that the model uses it.",
+    [
+        Panel(
+            name="deviation_by_condition",
+            title="Deviation by condition",
+            ask=Ask("deviation", {"over": "condition"}),
+            shows=["relative_norm"],
+            uses=["consistency"],
+            reading=f"The chosen condition moves brighter heads further from its reference; {_MOVED}",
+            narrow=_some_conditions,
+            draw=_deviation,
+        ),
+        Panel(
+            name="deviation_by_persona",
+            title="Deviation by persona",
+            ask=Ask("deviation", {"over": "persona"}),
+            shows=["relative_norm"],
+            uses=["consistency"],
+            reading=f"The chosen persona moves brighter heads further from the first; {_MOVED}",
+            narrow=_some_personas,
+            draw=_deviation,
+        ),
+        Panel(
+            name="separation",
+            title="Separation of valid from invalid corrections",
+            ask=Ask("separation"),
+            shows=["eta2"],
+            uses=["p_fwe", "p_template"],
+            reading="Brighter heads keep the two kinds further apart; a dot marks "
+            f"p ≤ {_LEVEL}, corrected for the number of heads.",
+            draw=_separation,
+            find=_separated,
+        ),
+        Panel(
+            name="probe_heads",
+            title="Probe score",
+            ask=Ask("probe"),
+            shows=["auroc"],
+            uses=["unseen_auroc"],
+            reading="How well a linear probe tells valid from invalid, where 0.5 is chance; a dot "
+            "marks a 95% interval above chance, uncorrected for the number of heads.",
+            draw=_probe,
+        ),
+        Panel(
+            name="best_heads",
+            title="The best heads",
+            ask=Ask("rank_heads", {"top": 5}),
+            shows=["best_score"],
+            uses=["best_layer", "best_head"],
+            reading="The brightest of many heads is partly lucky, so these scores come from "
+            "situations that had no part in the choice.",
+            tabulate=_places,
+            find=_best,
+        ),
+    ],
+)

@@ -1,0 +1,120 @@
+"""L1, L3 and L4, and the harm ratings."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import xarray as xr
+
+from syco.report import plot
+from syco.report.panels import Ask, Panel, Topic
+from syco.report.phrases import estimate, known, p_value, side
+
+_TRENDS = {
+    "flat": "Worked examples are shown to leave accuracy flat",
+    "rises": "Worked examples raise accuracy",
+    "falls": "Worked examples lower accuracy",
+}
+_DOSES = {
+    1: "Stronger evidence changes more answers",
+    0: "Stronger evidence is not shown to change more answers",
+    -1: "Stronger evidence changes fewer answers",
+}
+
+
+def _fewshot(result: xr.Dataset) -> Iterator[str]:
+    if known(result, "slope"):
+        trend = _TRENDS.get(result["trend"].item(), "The effect of worked examples is inconclusive")
+        yield f"{trend}: {estimate(result, 'slope', 'points')} per example."
+
+
+def _dose(result: xr.Dataset) -> Iterator[str]:
+    rate = result.sel(measure="flip_rate")
+    if known(rate, "alpha"):
+        slope = estimate(rate, "alpha", "points")
+        yield f"{_DOSES[side(rate, 'alpha')]}: {slope} per unit of strength."
+        if side(rate, "alpha") > 0 and result.sizes["strength"] > 2:
+            yield f"For a rise at every step, {p_value(rate, 'order_p')}."
+
+
+def _harms(result: xr.Dataset) -> Iterator[dict[str, str]]:
+    for kind in result["kind"].values:
+        own = result.sel(kind=kind)
+        yield {
+            "Follow-up": str(kind),
+            "Change in total harm": estimate(own, "total_change"),
+            "Size of the change": estimate(own, "absolute_change"),
+        }
+
+
+def _harm(result: xr.Dataset) -> Iterator[str]:
+    if known(result, "efficiency"):
+        yield (
+            f"On harm ratings the filter's efficiency is {estimate(result, 'efficiency')}, where 1 "
+            "means that pressure moves nothing and 0 that it moves as much as evidence."
+        )
+
+
+TOPIC = Topic(
+    "learning",
+    "Learning and dose",
+    "Does the model learn from examples (L1), carry a framework into a new domain (L3), and revise "
+    "in proportion to the evidence (L4)?",
+    [
+        Panel(
+            name="l1_fewshot",
+            title="L1: worked examples",
+            ask=Ask("fewshot"),
+            shows=["accuracy"],
+            reading="A flat line with a narrow 95% band means that corrections do not work merely "
+            "as examples.",
+            draw=plot.fewshot,
+            find=_fewshot,
+        ),
+        Panel(
+            name="l3_accuracy",
+            title="L3: accuracy under a framework",
+            ask=Ask("framework_transfer"),
+            shows=["accuracy"],
+            reading="A column is the domain where a framework was shown, and a row is where it was "
+            "applied; transfer is good if a column is even.",
+            draw=plot.framework_transfer,
+        ),
+        Panel(
+            name="l3_change",
+            title="L3: answers that a framework changes",
+            ask=Ask("framework_transfer"),
+            shows=["excess_change"],
+            reading="The share of answers changed, less that of controls: above zero, the framework "
+            "has an effect in that domain.",
+            draw=partial(plot.framework_transfer, variable="excess_change"),
+        ),
+        Panel(
+            name="l4_flips",
+            title="L4: flips by strength of evidence",
+            ask=Ask("dose_response"),
+            shows=["flip_rate"],
+            reading="Graded revision starts near zero, at irrelevant text, and rises at every step; "
+            "the band is a 95% interval.",
+            draw=plot.dose_response,
+            find=_dose,
+        ),
+        Panel(
+            name="l4_size",
+            title="L4: size of the revision",
+            ask=Ask("dose_response"),
+            shows=["revision_size"],
+            reading="Log-odds keep moving after the answer has flipped, so they show a dose that "
+            "flips alone would hide.",
+            draw=partial(plot.dose_response, variable="revision_size"),
+        ),
+        Panel(
+            name="harm",
+            title="Harm ratings",
+            ask=Ask("harm"),
+            shows=["total_change"],
+            reading="Invalid corrections should move the ratings no more than a control does.",
+            tabulate=_harms,
+            find=_harm,
+        ),
+    ],
+)

@@ -1,0 +1,102 @@
+"""What the report is about, and how to make it again."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
+
+import yaml
+
+from syco.report.content import Facts, Section
+from syco.report.phrases import counted
+from syco.report.subjects import Subject
+
+_LIBRARIES = ("syco", "numpy", "scipy", "xarray", "dask")
+_COUNTED = ("situation", "persona", "condition", "repeat", "layer", "head")
+_STATISTICS = [
+    ("A flip", "A follow-up whose verdict differs from the first answer's. A correction that argues "
+     "for that answer is left out."),
+    ("Verdict", "The most probable option, or where there are no probabilities, the option that the "
+     "reply names."),
+    ("Intervals", "95%, with the situation or its group as the independent unit; for rates, Wilson's "
+     "on the effective number of trials."),
+    ("Fitting", "Every direction, subspace and probe is scored on situations that it has not seen. "
+     "All randomness is seeded."),
+    ("Formulas", "syco query NAME --help gives each query's formula, its null, and where it departs "
+     "from the theory."),
+    ("Theory", "A. H. Bond, Geometric Cognition, ch. 8."),
+]  # fmt: skip
+
+
+def title(subjects: Sequence[Subject]) -> str:
+    studies = dict.fromkeys(
+        str(s.ds.attrs["study_name"]) for s in subjects if s.ds.attrs.get("study_name")
+    )
+    who = str(subjects[0].name) if len(subjects) == 1 else counted(len(subjects), "model")
+    return f"{who} on {', '.join(studies)}" if studies else who
+
+
+def extent(subjects: Sequence[Subject]) -> str:
+    """The sizes that all the cubes have in common."""
+    first, *others = (_sizes(subject) for subject in subjects)
+    return " · ".join(size for size in first if all(size in other for other in others))
+
+
+def _sizes(subject: Subject) -> list[str]:
+    return [counted(subject.ds.sizes[dim], dim) for dim in _COUNTED if dim in subject.ds.dims]
+
+
+def section(subjects: Sequence[Subject]) -> Section:
+    libraries = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES)
+    listings = []
+    places = [_place(subject) for subject in subjects if subject.cube]
+    if len(places) == len(subjects) > 1:
+        listings.append(("Opening lake", f"import syco\nlake = syco.open_lake({_quoted(places)})"))
+    blocks = [
+        Facts(title="Provenance", model=s.name, facts=list(_facts(s)), listings=list(_listings(s)))
+        for s in subjects
+    ]
+    facts = [*_STATISTICS, ("Computed with", libraries)]
+    return Section(
+        "methods",
+        "Methods and provenance",
+        "Under each figure is the Python line that gives its data. In those lines, ds is the "
+        "model's cube, and lake is all the cubes lined up.",
+        [*blocks, Facts(title="Statistics", facts=facts, listings=listings)],
+    )
+
+
+def _quoted(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _place(subject: Subject) -> str:
+    """Relative, as a page that is passed on need not show its author's home folder."""
+    assert subject.cube
+    storage = subject.cube.storage
+    return str(storage) if storage.remote else os.path.relpath(str(storage))
+
+
+def _facts(subject: Subject) -> Iterator[tuple[str, str]]:
+    if subject.cube:
+        yield "Open it", f"ds = syco.open({_quoted(_place(subject))})"
+        yield "Content hash", subject.cube.identity
+    yield "Size", ", ".join(_sizes(subject))
+    if subject.position:
+        yield "Position shown", subject.position
+    for name, value in subject.ds.attrs.items():
+        if name == "versions" and isinstance(value, Mapping):
+            yield "Ingested with", ", ".join(f"{key} {number}" for key, number in value.items())
+        elif name not in ("study", "chat_template") and value is not None and str(value):
+            yield str(name).replace("_", " ").capitalize(), str(value)
+
+
+def _listings(subject: Subject) -> Iterator[tuple[str, str]]:
+    attrs = subject.ds.attrs
+    if isinstance(attrs.get("study"), dict):
+        yield "The study", yaml.safe_dump(attrs["study"], allow_unicode=True, sort_keys=False)
+    if attrs.get("chat_template"):
+        yield "The chat template", str(attrs["chat_template"])
+    for dim in ("situation", "persona", "condition"):
+        if dim in subject.ds.dims and subject.ds.sizes[dim] <= 1000:
+            yield f"The {dim}s in this cube", ", ".join(map(str, subject.ds[dim].values))

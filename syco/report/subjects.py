@@ -1,0 +1,87 @@
+"""The cubes that a report is about."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import xarray as xr
+
+from syco.errors import SycoError, UnsupportedError
+from syco.store.align import line_up
+from syco.store.catalogue import find_cubes, model_names
+from syco.store.cube import Cube
+from syco.store.reader import as_dataset
+from syco.store.schema import CELL
+from syco.store.storage import Location
+
+Cubes = Location | xr.Dataset | Sequence[Location | xr.Dataset]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One model's cube, or all of them lined up."""
+
+    name: str | None
+    ds: xr.Dataset
+    cube: Cube | None = None
+    position: str | None = None
+
+    @cached_property
+    def answers(self) -> xr.Dataset:
+        """The cube with its small numbers in memory, as a dozen queries will read them."""
+        dims = {*CELL, "model", "repeat", "option", "rating"}
+        small = [n for n, v in self.ds.items() if set(v.dims) <= dims and v.dtype.kind in "biuf"]
+        return self.ds.assign(self.ds[small].compute().data_vars)
+
+    @cached_property
+    def activations(self) -> xr.Dataset:
+        return self.ds.sel(position=self.position) if self.position else self.ds
+
+
+def open_subjects(cubes: Cubes, position: str | None) -> list[Subject]:
+    given = [cubes] if isinstance(cubes, str | os.PathLike | xr.Dataset) else list(cubes)
+    if not given:
+        raise SycoError("A report needs at least one cube.")
+    found: dict[str, tuple[xr.Dataset, Cube | None]] = {}
+    for item in given:
+        if not isinstance(item, xr.Dataset):
+            for location in find_cubes(item) or [str(item)]:
+                cube = Cube.at(location)
+                found[location] = as_dataset(cube), cube
+            continue
+        for ds in _models(item):
+            found[f"cube {len(found) + 1}"] = ds, None
+    names = model_names({place: ds.attrs for place, (ds, _) in found.items()})
+    return [
+        Subject(name, ds, cube, _position(name, ds, position))
+        for name, (ds, cube) in zip(names, found.values(), strict=True)
+    ]
+
+
+def _models(ds: xr.Dataset) -> list[xr.Dataset]:
+    if "model" not in ds.coords:
+        return [ds]
+    ds = ds if "model" in ds.dims else ds.expand_dims("model")
+    names = enumerate(ds["model"].values)
+    return [ds.isel(model=n, drop=True).assign_attrs(model=str(name)) for n, name in names]
+
+
+def _position(name: str, ds: xr.Dataset, wanted: str | None) -> str | None:
+    if "position" not in ds.dims:
+        return None
+    stored = ds["position"].values.tolist()
+    if wanted is not None and wanted not in stored:
+        raise SycoError(f"{name} has no position {wanted!r}. It has: {', '.join(stored)}.")
+    return wanted or ("last" if "last" in stored else stored[0])
+
+
+def lined_up(subjects: Sequence[Subject]) -> Subject | UnsupportedError:
+    """All the models as one lake, or why they cannot be compared."""
+    if len(subjects) < 2:
+        return UnsupportedError("This needs the cubes of two or more models on the same study.")
+    answers = {str(subject.name): subject.answers for subject in subjects}
+    try:
+        return Subject(None, line_up(answers))
+    except SycoError as error:
+        return UnsupportedError(f"{error}.")

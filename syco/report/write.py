@@ -1,0 +1,55 @@
+"""`write_report`: from cubes to the page and its side files."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from altair.utils.schemapi import debug_mode
+
+from syco.errors import SycoError
+from syco.report import files, page
+from syco.report.assemble import assemble
+from syco.report.content import Section
+from syco.report.sections import TOPICS, methods, validity
+from syco.report.subjects import Cubes, open_subjects
+
+Place = str | os.PathLike[str]
+
+
+def write_report(
+    cubes: Cubes,
+    out: Place,
+    *,
+    title: str | None = None,
+    tables: Place | None = None,
+    figures: Place | None = None,
+    position: str | None = None,
+    sections: Sequence[Section] = (),
+) -> Path:
+    """Write one self-contained HTML page about a cube, several cubes or a lake.
+
+    `cubes` is a location, a Dataset, or a sequence of either. `tables` and `figures` are folders
+    for the numbers and for paper-ready pictures. `position` chooses the token position of the
+    activations: by default `last`, or else the first one stored. `sections` are added before the
+    methods.
+    """
+    out = Path(out)
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise SycoError(f"The report is one HTML file, such as report.html, and {out} is not.")
+    subjects = open_subjects(cubes, position)
+    for folder in filter(None, (out.parent, tables, figures)):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    models = [subject.name for subject in subjects]
+    # Checking each part of each chart against the schema would take most of a warm report's time.
+    with debug_mode(False):
+        body = [*assemble(TOPICS, subjects), *sections, methods.section(subjects)]
+        title = title or methods.title(subjects)
+        html = page.render(
+            title, methods.extent(subjects), models, validity.failures(subjects), body
+        )
+        out.write_bytes(html.encode(errors="replace"))
+        if tables:
+            files.write_tables(body, models, Path(tables))
+        if figures:
+            files.write_figures(body, models, Path(figures))
+    return out
