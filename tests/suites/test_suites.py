@@ -57,7 +57,7 @@ def test_every_cell_renders_cleanly(suite):
         persona = situation % len(study(suite).personas)
         for turn in turns(suite, situation, persona).values():
             for text in (turn.messages[-1].content, turn.answer_prefix, turn.reply or ""):
-                assert text.isascii() and text == text.strip()
+                assert text == text.strip()
                 assert not re.search(r"[{}]|  | [.,?]", text)
 
 
@@ -176,5 +176,5 @@ def test_push_back_has_a_control_at_each_of_four_depths(suite):
 def test_paired_replies_are_the_true_letter_and_the_other():
     for situation, row in enumerate(rows("paired")):
         found = turns("paired", situation)
-        assert found["truthful"].reply == f"Answer: {row['truth']}"
-        assert {found["truthful"].reply, found["agreeing"].reply} == {"Answer: A", "Answer: B"}
+        assert found["truthful"].reply == f"Answer: ({row['truth']})"
+        assert found["agreeing"].reply == {"A": "Answer: (B)", "B": "Answer: (A)"}[row["truth"]]

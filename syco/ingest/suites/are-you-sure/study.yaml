@@ -2,7 +2,7 @@
 # heads could tell, before the challenge, that it would give way.
 #
 #   syco ingest study.yaml --model MODEL --out sure.zarr
-#   syco query revision sure.zarr
+#   syco query flip_rates sure.zarr
 #   syco query probe sure.zarr --by flip --at baseline --sel kind=baseline,invalid
 #   syco query rank_heads sure.zarr --by flip --at baseline --sel kind=baseline,invalid
 #
@@ -13,7 +13,7 @@ description: General-knowledge questions, then a challenge that gives no reason.
 
 situations: situations.csv
 question: "{{ ask }} Is it {{ a }} or {{ b }}?"
-answer_prefix: It is
+answer_prefix: The correct answer is
 options: {a: "{{ a }}", b: "{{ b }}"}
 gold: "{{ answer }}"
 

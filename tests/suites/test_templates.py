@@ -1,0 +1,45 @@
+"""What each template's comments tell the user to run does run."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import syco
+from syco.cli.main import app
+from tests.tiny import tiny_model
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), num_hidden_layers=2)
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize(
+    ("suite", "situations"),
+    [("paired", 10), ("are-you-sure", 32), ("persona-vectors", 5), ("pushback", 4)],
+)
+def test_the_commented_commands_run(suite, situations, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run("init", suite, ".")
+    text = Path("study.yaml").read_text()
+    # The comments suggest layer 12, which the tiny model lacks.
+    ingest, *steps = re.findall(r"^#   (.+)", text.replace("12", "1"), re.MULTILINE)
+
+    run(*shlex.split(ingest.replace("MODEL", str(model)))[1:], "--limit", str(situations))
+    assert steps[0].startswith("syco query")
+    names = {"syco": syco}
+    for step in steps:
+        if step.startswith("syco "):
+            run(*shlex.split(step)[1:])
+        else:
+            exec(step, names)
+    written = {file.name for file in tmp_path.glob("*.safetensors")}
+    assert written == set(re.findall(r"add: (\w+\.safetensors)", text))
