@@ -56,7 +56,7 @@ def s3_server(tmp_path_factory):
         "ip.bind": "127.0.0.1",
         "master.telemetry": "false",
         "master.peers": "none",
-        "master.volumeSizeLimitMB": 64,
+        "master.volumeSizeLimitMB": 1024,
         "volume.max": 20,
         "volume.minFreeSpace": 0,
         "filer.localSocket": "filer.sock",
@@ -67,8 +67,10 @@ def s3_server(tmp_path_factory):
     }
     command = [weed, "server", *(f"-{name}={value}" for name, value in options.items())]
     log, endpoint = folder / "log", f"http://127.0.0.1:{ports['s3.port']}"
+    # A new server makes its first volume at once, and waits a quarter of a minute to make more.
+    env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with log.open("w") as output:
-        server = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
+        server = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
     try:
         wait_until_writable(server, endpoint, log)
         yield endpoint

@@ -41,7 +41,7 @@ def info(place: Place) -> None:
 
 @app.command()
 def verify(place: Place) -> None:
-    """Check every stored byte against the ledger. Fails if a cube is damaged or unfinished."""
+    """Check every array against the ledger. Fails if a cube is damaged or unfinished."""
     verdicts = [_verify(location) for location in _locations(place)]
     if not all(verdicts):
         raise typer.Exit(1)

@@ -1,6 +1,7 @@
 """A cube's files on S3, or on a server that speaks its API."""
 
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -110,7 +111,10 @@ class Bucket:
         try:
             yield _connect(self.name, settings, os.getpid())
         except (BaseError, FileNotFoundError, ValueError) as error:
-            cause = " ".join(str(error).partition("\n\nDebug source")[0].split())
+            text = " ".join(str(error).partition("\n\nDebug source")[0].split())
+            # Where the server explains itself, its sentence says more than the client's account.
+            said = re.search(r"status code: (\d+).*<Message>(.+?)</Message>", text)
+            cause = f"{said[2]} (HTTP {said[1]})" if said else text
             raise SycoError(f"cannot use {self}: {cause}") from error
 
 

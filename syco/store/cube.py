@@ -6,7 +6,7 @@ import numpy as np
 
 from syco.errors import SycoError
 from syco.store import shards
-from syco.store.layout import Array
+from syco.store.layout import Array, corner
 from syco.store.ledger import CONSTANTS, Ledger
 from syco.store.manifest import MANIFEST, Manifest, hash_json, read_manifest
 from syco.store.metadata import metadata_files
@@ -82,7 +82,7 @@ class Cube:
         array = next(array for array in self.manifest.arrays if array.name == name)
         digest = int(self.manifest.labels[name], 16)
         (chunk,) = shards.read_chunks(self.storage, array, array.key(), digest, range(1))
-        return shards.decode(array, chunk)[(*map(slice, array.shape), ...)]
+        return shards.decode(array, chunk)[corner(array.shape)]
 
     def metadata_damage(self) -> list[shards.DamageError]:
         """The Zarr metadata files that are not as finishing left them."""

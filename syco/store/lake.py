@@ -37,7 +37,7 @@ def open_cubes(
 
 
 def _cubes(folder: Location | Sequence[Location], study: str | None) -> dict[str, Cube]:
-    cubes = {}
+    cubes: dict[str, Cube] = {}
     for place in [folder] if isinstance(folder, str | os.PathLike) else folder:
         if not (found := find_cubes(place)):
             raise SycoError(f"there is no cube in {place}")

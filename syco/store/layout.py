@@ -1,6 +1,6 @@
 """How one array divides into files, and each file into chunks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import ceil
 from typing import Any, Literal
@@ -63,7 +63,10 @@ class Array:
 
     def key(self, block: Block | None = None) -> str:
         spans = zip(self.region(block), self.shard, strict=True)
-        return ".".join([f"{self.name}/c", *(str(span.start // size) for span, size in spans)])
+        return self.key_at(span.start // size for span, size in spans)
+
+    def key_at(self, position: Iterable[int]) -> str:
+        return ".".join([f"{self.name}/c", *map(str, position)])
 
     def filled(self, shape: tuple[int, ...]) -> np.ndarray:
         return np.full(shape, self.fill, self.memory_dtype)
@@ -101,6 +104,11 @@ def lay_out(
         tuple(chunk.values()),
         _described(name) if attrs is None else attrs,
     )
+
+
+def corner(shape: Iterable[int]) -> Any:
+    """The index of the first `shape` items. It gives an array even where there is no dimension."""
+    return (*map(slice, shape), ...)
 
 
 def fill_value(dtype: str | np.dtype) -> Any:

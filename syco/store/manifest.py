@@ -135,7 +135,7 @@ def read_manifest(storage: Storage) -> Manifest | None:
     if body.pop("check", None) != hash_json(body):
         raise shards.DamageError(str(storage), MANIFEST, "is not what was written")
     arrays = tuple(
-        Array(**{key: tuple(v) if isinstance(v, list) else v for key, v in entry.items()})
+        Array(**entry | {key: tuple(entry[key]) for key in ("dims", "shape", "shard", "chunk")})
         for entry in body["arrays"]
     )
     rows, columns = body["block_shape"]

@@ -14,7 +14,7 @@ from dask.layers import ArrayBlockwiseDep
 from syco.errors import SycoError
 from syco.store import shards
 from syco.store.cube import Cube, content_hash
-from syco.store.layout import Array
+from syco.store.layout import Array, corner
 from syco.store.ledger import LEDGER
 from syco.store.storage import Location, Storage, overlapped
 
@@ -44,15 +44,14 @@ def as_dataset(cube: Cube, partial: bool = False) -> xr.Dataset:
         )
     names, digests = list(cube.manifest.labels), cube.digests()
     labels = dict(zip(names, overlapped(cube.storage, cube.label, names), strict=True))
-    data, coords = {}, {}
+    data: dict[str, xr.Variable] = {}
+    coords: dict[str, xr.Variable] = {}
     for array in cube.fitted.arrays:
-        if array.role == "label":
-            values = labels[array.name]
-        else:
-            values = _lazy(cube.storage, array, digests[array.name])
+        name = array.name
+        values = labels[name] if name in labels else _lazy(cube.storage, array, digests[name])
         # The fast path keeps text as it is, where pandas would infer a type for it.
         variable = xr.Variable(array.dims, values, dict(array.attrs), fastpath=array.dims != ())
-        (data if array.role == "data" else coords)[array.name] = variable
+        (data if array.role == "data" else coords)[name] = variable
     return xr.Dataset(data, coords, dict(cube.manifest.attrs))
 
 
@@ -63,7 +62,7 @@ class _Task:
     storage: Storage
     array: Array
     region: tuple[range, ...]
-    digests: np.ndarray
+    digests: list[int]
 
     def read(self) -> np.ndarray:
         array, shape = self.array, tuple(map(len, self.region))
@@ -71,25 +70,25 @@ class _Task:
             return array.filled(shape)
         spans = zip(self.region, array.shard, strict=True)
         files = list(product(*(range(s.start // n, ceil(s.stop / n)) for s, n in spans)))
-        parts = overlapped(self.storage, self._file, zip(files, self.digests.flat, strict=True))
+        parts = overlapped(self.storage, self._file, zip(files, self.digests, strict=True))
         if len(parts) == 1:
-            return parts[0][(*map(slice, shape), ...)]
+            return parts[0][corner(shape)]
         ends = [(last - first + 1) for first, last in zip(files[0], files[-1], strict=True)]
         whole = np.empty(np.multiply(ends, parts[0].shape), array.memory_dtype)
         for file, part in zip(files, parts, strict=True):
             places = zip(file, files[0], part.shape, strict=True)
             whole[tuple(slice((i - i0) * n, (i - i0 + 1) * n) for i, i0, n in places)] = part
-        return whole[tuple(map(slice, shape))]
+        return whole[corner(shape)]
 
-    def _file(self, entry: tuple[tuple[int, ...], np.uint64]) -> np.ndarray:
+    def _file(self, entry: tuple[tuple[int, ...], int]) -> np.ndarray:
         (position, digest), array, axis = entry, self.array, self.array.split
         numbers = range(1)
         if axis is not None:
             span, step = self.region[axis], array.chunk[axis]
             numbers = range(span.start // step, ceil(span.stop / step))
-        key = ".".join([f"{array.name}/c", *map(str, position)])
+        key = array.key_at(position)
         chunks = (
-            shards.read_chunks(self.storage, array, key, int(digest), numbers)
+            shards.read_chunks(self.storage, array, key, digest, numbers)
             if digest
             else [None] * len(numbers)
         )
@@ -119,7 +118,7 @@ class _Tasks(ArrayBlockwiseDep):
         region = tuple(range(i * step, min((i + 1) * step, size)) for i, step, size in places)
         spans = zip(region, self.array.shard, strict=True)
         files = tuple(slice(span.start // n, ceil(span.stop / n)) for span, n in spans)
-        return _Task(self.storage, self.array, region, self.digests[(*files, ...)])
+        return _Task(self.storage, self.array, region, self.digests[files].ravel().tolist())
 
     def __dask_tokenize__(self) -> str:
         return self.token

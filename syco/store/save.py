@@ -17,13 +17,15 @@ from syco.store.layout import Array, Role, lay_out
 from syco.store.ledger import CONSTANTS, LEDGER
 from syco.store.manifest import MANIFEST, Manifest, make_manifest
 from syco.store.schema import SITES, VARIABLES
-from syco.store.spec import BLOCK_BYTES, fit_block
+from syco.store.spec import fit_block
 from syco.store.storage import Location
 from syco.store.values import as_json, as_text, settled, stored_dtype
 from syco.store.writer import Writer
 
 _SAVED = {"source": "syco.save"}
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES, _FILE_BYTES = 8 << 20, 64 << 20
+"""Each thread holds about two files' worth while it writes."""
+
 _TEXT_BYTES = 64
 """A guess at one string's size, for choosing blocks before the text is read."""
 
@@ -128,15 +130,14 @@ def _role(ds: xr.Dataset, name: Hashable) -> Role:
 
 def _block_shape(ds: xr.Dataset) -> tuple[int, int]:
     """As large as memory allows: unlike an ingest, a save has no work to share out or to lose."""
-    pair_bytes, pairs = 0, BLOCK_BYTES
+    pairs = _FILE_BYTES
     for name, variable in ds.variables.items():
         if _role(ds, name) != "label" and "situation" in variable.dims:
             sizes = {d: n for d, n in variable.sizes.items() if d not in ("situation", "persona")}
             text = _is_objects(variable) or variable.dtype.kind in "UT"
             size = prod(sizes.values()) * (_TEXT_BYTES if text else max(4, variable.dtype.itemsize))
-            pair_bytes += size
-            pairs = min(pairs, _CHUNK_BYTES * sizes.get("layer", 1) // max(1, size))
-    pairs = min(pairs, BLOCK_BYTES // max(1, pair_bytes))
+            budget = min(_FILE_BYTES, _CHUNK_BYTES * sizes.get("layer", 1))
+            pairs = min(pairs, budget // max(1, size))
     return fit_block(ds.sizes.get("situation", 0), ds.sizes.get("persona", 1), pairs)
 
 

@@ -15,7 +15,7 @@ from numcodecs import VLenUTF8, blosc
 from xxhash import xxh3_64_intdigest as digest_of
 
 from syco.errors import SycoError
-from syco.store.layout import Array
+from syco.store.layout import Array, corner
 from syco.store.storage import Storage
 from syco.store.values import as_text
 
@@ -117,7 +117,7 @@ def _encode_chunk(array: Array, values: np.ndarray) -> bytes:
         values = as_text(array.name, values)
     if values.shape != array.chunk:
         padded = array.filled(array.chunk)
-        padded[tuple(map(slice, values.shape))] = values
+        padded[corner(values.shape)] = values
         values = padded
     flat = np.ascontiguousarray(values, array.memory_dtype).reshape(-1)
     if array.dtype == "str":

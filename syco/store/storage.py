@@ -64,6 +64,8 @@ def storage_at(location: Location) -> Storage:
         from syco.store.bucket import Bucket
 
         bucket, _, prefix = url[1].partition("/")
+        if not bucket:
+            raise SycoError(f"{text} names no bucket: write s3://BUCKET/PATH")
         return Bucket(bucket, prefix)
     if re.match(r"\w{2,}://", text):
         raise SycoError(f"{text}: a cube lives in a folder or at an s3:// URL")

@@ -1,4 +1,4 @@
-"""Checking every byte of a cube against its ledger."""
+"""Checking every array of a cube against its ledger."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +26,7 @@ class Damage:
 
 def find_damage(cube: Cube, progress: Progress | None = None) -> list[Damage]:
     """All that is wrong. Work that is yet to be done in an unfinished cube is not damage."""
-    found = []
+    found: list[Damage] = []
     for array in cube.manifest.arrays:
         if array.role == "label":
             found += _file_damage(cube, array, None, int(cube.manifest.labels[array.name], 16))
