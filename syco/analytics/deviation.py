@@ -8,49 +8,93 @@ import numpy as np
 from syco.analytics.covariance import FoldMeans, training_covariances
 from syco.analytics.folds import FOLDS
 from syco.analytics.means import class_estimates
-from syco.analytics.rows import Rows, Source, reader
-from syco.analytics.segments import codes, squares, sums_by
+from syco.analytics.rows import LIGHT, Rows, Source, reader
+from syco.analytics.segments import codes, constant_within, squares, sums_by
 
 Metric = Callable[[np.ndarray], np.ndarray]
 """A linear map of (unit, row, feature) vectors, after which lengths are Euclidean."""
 
 
+BLOCKS = 20
+"""The jackknife leaves out one of this many sets of groups at a time."""
+
+
 def deviation_summary(
     source: Source, rows: Rows, gram: np.ndarray | None = None, whiten: bool = False, seed: int = 0
 ) -> dict[str, np.ndarray]:
-    classes, situation = len(rows.classes), rows.situation
+    classes = len(rows.classes)
     size = np.full((2, source.units, len(rows)), np.nan)
-    vector, direction = np.zeros((2, source.units, classes, source.width))
-    together = np.zeros((source.units, classes, 1))
-    pair = codes(situation, rows.label)
-    owner = np.zeros(pair.max() + 1, np.intp)
-    owner[pair] = rows.label
-
+    vector = np.zeros((source.units, classes, source.width))
+    cosines = _Cosines(source, rows)
     for chosen, metric in _metrics(source, rows, gram, whiten, seed):
-        for where, x, reference, line in source.referenced(rows[chosen], np.float32):
+        batch = LIGHT if metric is None else 4 * LIGHT
+        for where, x, reference, line in source.referenced(rows[chosen], np.float32, batch):
             where = chosen[where]
             vector += sums_by(x, rows.label[where], classes)
             if metric is not None:
                 x, reference = metric(x), metric(reference)
             length = np.sqrt(squares(x))
             size[:, :, where] = length, np.sqrt(squares(reference))[:, line]
-            pairs, index = np.unique(pair[where], return_inverse=True)
-            unit = sums_by(x, index, len(pairs), np.where(length > 0, 1 / length, 0))
-            direction += sums_by(unit, owner[pairs], classes)
-            together += sums_by(squares(unit)[..., None], owner[pairs], classes)
-
-    # All pairs' cosines sum to |sum of unit vectors|^2; those within a situation come off it.
-    moved = sums_by((size[0] > 0)[..., None] * 1.0, pair, len(owner))
-    apart = (sums_by(moved, owner, classes) ** 2 - sums_by(moved**2, owner, classes))[..., 0]
-    cosines = squares(direction) - together[..., 0]
+            cosines.add(where, x, length)
     relative = size[0] / np.where(size[1] > 0, size[1], np.nan)
     return {
         **class_estimates("norm", size[0], rows),
         **class_estimates("relative_norm", relative, rows),
-        "consistency": np.where(apart > 0, cosines / apart, np.nan).clip(-1, 1),
+        **cosines.estimate(size[0] > 0),
         "vector": vector / rows.counts[:, None],
         "n": rows.counts,
     }
+
+
+class _Cosines:
+    """The cosines of all pairs of rows sum to |sum of unit vectors|^2. Those of pairs that are not
+    independent come off it: pairs within a situation, or within a block where groups are larger."""
+
+    def __init__(self, source: Source, rows: Rows) -> None:
+        self.shape = source.units, BLOCKS, len(rows.classes)
+        self.place = codes(rows.group) % BLOCKS * len(rows.classes) + rows.label
+        self.grouped = not constant_within(rows.situation, rows.group)
+        self.part = codes(self.place, 0 * rows.cell if self.grouped else rows.situation)
+        self.owner = self.place[np.unique(self.part, return_index=True)[1]]
+        self.sums = np.zeros((BLOCKS * len(rows.classes), source.units, source.width))
+        self.inside = np.zeros((source.units, len(self.owner)))
+
+    def add(self, where: np.ndarray, x: np.ndarray, length: np.ndarray) -> None:
+        parts, index = np.unique(self.part[where], return_inverse=True)
+        sums = sums_by(x, index, len(parts), np.where(length > 0, 1 / length, 0))
+        self.inside[:, parts] = squares(sums)
+        for place, own in zip(self.owner[parts], sums.transpose(1, 0, 2), strict=True):
+            self.sums[place] += own
+
+    def estimate(self, moved: np.ndarray) -> dict[str, np.ndarray]:
+        from scipy.special import stdtrit
+
+        sums = self.sums.transpose(1, 0, 2)
+        inside = squares(sums)[:, self.owner] if self.grouped else self.inside
+        counts = sums_by(moved[..., None] * 1.0, self.part, len(self.owner))
+        blocks = self._by_block(counts)
+        cosines = _across(sums.reshape(*self.shape, -1), self._by_block(inside[..., None]))
+        pairs = _across(blocks, self._by_block(counts**2))
+        means = np.where(pairs > 0, cosines / pairs, np.nan)
+        value, used = means[:, 0].clip(-1, 1), blocks[..., 0] > 0
+        n = used.sum(axis=1)
+        centre = np.where(used, means[:, 1:], 0).sum(axis=1, keepdims=True) / n[:, None]
+        scatter = (np.where(used, means[:, 1:] - centre, 0) ** 2).sum(axis=1)
+        half = stdtrit(n - 1, 0.975) * np.sqrt(scatter * (n - 1) / n)
+        ends = {"": value, "_low": value - half, "_high": value + half}
+        return {f"consistency{end}": bound.clip(-1, 1) for end, bound in ends.items()}
+
+    def _by_block(self, values: np.ndarray) -> np.ndarray:
+        return sums_by(values, self.owner, len(self.sums)).reshape(*self.shape, 1)
+
+
+def _across(sums: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """From (unit, block, class, ...) sums, the total over independent pairs of rows: first of all
+    the blocks, and then without each."""
+    total, within = sums.sum(axis=1, keepdims=True), inside.sum(axis=1, keepdims=True)
+    whole = squares(total) - within[..., 0]
+    lost = 2 * np.einsum("...d,...d->...", sums, total) - squares(sums) - inside[..., 0]
+    return np.concatenate([whole, whole - lost], axis=1)
 
 
 def _metrics(

@@ -9,6 +9,9 @@ from numpy.typing import DTypeLike
 
 from syco.analytics.folds import FOLDS, grouped_folds
 
+LIGHT = 1 << 19
+"""Numbers in a batch for work that is bound by memory and not by arithmetic: they stay in cache."""
+
 Batch = tuple[np.ndarray, np.ndarray]
 """Indices of rows, and their (unit, row, feature) vectors."""
 
@@ -114,7 +117,7 @@ class Source(Vectors, Protocol):
         self, rows: Rows, dtype: DTypeLike = np.float64, size: int = ...
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
         """Batches of `dtype` or wider, each with the (unit, reference, feature) vectors that were
-        subtracted, and every row's index among those."""
+        subtracted, and every row's index among those. These may be read-only."""
 
 
 def reader(source: Source, rows: Rows) -> Callable[[np.ndarray], Iterator[Batch]]:

@@ -39,7 +39,7 @@ def centred_by(x: np.ndarray, key: np.ndarray) -> np.ndarray:
 
 def squares(x: np.ndarray) -> np.ndarray:
     """The squared length of each vector."""
-    return np.einsum("...d,...d->...", x, x)
+    return np.vecdot(x, x) if x.shape[-1] > 64 else np.einsum("...d,...d->...", x, x)
 
 
 def codes(*keys: np.ndarray) -> np.ndarray:

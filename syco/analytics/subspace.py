@@ -4,7 +4,7 @@ import numpy as np
 
 from syco.analytics.rows import Rows, Vectors
 
-_WIDEST_DENSE = 768
+_WIDEST_DENSE = 256
 _RANK = 1e-13
 """An eigenvalue below this share of the largest is rounding."""
 
@@ -27,25 +27,27 @@ def top_eigen(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     found = min(k, size)
     values = np.zeros((*matrix.shape[:-2], k))
     vectors = np.zeros((*matrix.shape[:-2], k, size))
-    for i in np.ndindex(matrix.shape[:-2]):
-        if 0 < np.trace(matrix[i]) < np.inf:
-            w, v = _leading(matrix[i], found)
-            values[i][: len(w)], vectors[i][: len(w)] = w[::-1], v.T[::-1]
+    trace = np.trace(matrix, axis1=-2, axis2=-1)
+    usable = (trace > 0) & (trace < np.inf)
+    if usable.any():
+        w, v = _leading(matrix.reshape(-1, size, size) if usable.all() else matrix[usable], found)
+        values[usable, :found], vectors[usable, :found] = w[:, ::-1], transposed(v)[:, ::-1]
     real = values > _RANK * values[..., :1]
     return values * real, oriented(vectors * real[..., None])
 
 
-def _leading(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    from scipy.linalg import eigh
-
-    size = len(matrix)
+def _leading(matrices: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    size = matrices.shape[-1]
     if size <= max(_WIDEST_DENSE, 16 * k):
-        return eigh(matrix, subset_by_index=(size - k, size - 1), check_finite=False)
+        # SciPy can find the top k alone, but holds the GIL while it does.
+        values, vectors = np.linalg.eigh(matrices)
+        return values[:, -k:], vectors[..., -k:]
     from scipy.sparse.linalg import eigsh
 
     # Lanczos, run to machine precision, needs only products with the matrix.
     start = np.random.default_rng(0).standard_normal(size)
-    return eigsh(matrix, k, which="LA", v0=start, ncv=max(40, 4 * k))
+    each = [eigsh(matrix, k, which="LA", v0=start, ncv=max(20, 4 * k)) for matrix in matrices]
+    return np.array([w for w, _ in each]), np.array([v for _, v in each])
 
 
 def oriented(basis: np.ndarray) -> np.ndarray:

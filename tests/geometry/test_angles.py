@@ -38,7 +38,7 @@ def test_known_angles_come_back_through_the_query():
     assert "fewer than k = 6" in short.reason.item()
 
 
-@pytest.mark.parametrize("shape", [(30, 8), (8, 30), (900, 800)])
+@pytest.mark.parametrize("shape", [(30, 8), (8, 30), (400, 300)])
 def test_top_subspace_equals_the_svd(shape):
     x = np.random.default_rng(0).standard_normal(shape) / np.arange(1, shape[1] + 1) ** 0.2
     _, singular, axes = np.linalg.svd(x, full_matrices=False)

@@ -75,6 +75,19 @@ def test_a_planted_direction_is_consistent_and_noise_is_not():
     assert turn.sel(condition="control1").mean() > 0.15
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+def test_the_interval_of_consistency_covers_the_truth(copies):
+    ds = noise_cube(50, kinds={}, layers=2, heads=150, width=16)
+    ds = plant(ds, (ds.persona == "p1") & (ds.layer == 1), np.full(16, 0.3))
+    ds = ds.isel(situation=np.repeat(np.arange(50), copies))
+    result = ds.assign_coords(group=ds.situation.variable.to_base_variable()).syco.deviation()
+    result = result.compute()
+    truth = result.consistency.mean("head") * result.layer
+    covered = (result.consistency_low < truth) & (truth < result.consistency_high)
+    assert covered.mean("head").min() > 0.9
+    assert (result.consistency_low > 0).mean("head").values.ravel().round(1).tolist() == [0, 1]
+
+
 def test_each_condition_has_the_reference_of_its_depth():
     ds = noise_cube(6, kinds={"control": 2, "invalid": 3, "variant": 1})
     after = ["", "baseline", "control0", "baseline", "invalid0", "invalid1", ""]

@@ -192,9 +192,10 @@ class _Job:
                 members = rows.members[np.unique(rows.reference)]
                 present[members[members >= 0]] = True
         cells = np.flatnonzero(present)
-        finite = slab.finite(cells)
-        if finite.all():
+        # A hole is a whole cell or a whole head, so one of each shows that there is none.
+        if slab.of(slab.heads[:1]).finite(cells).all() and slab.finite(cells[:1]).all():
             return self.options, slab.heads
+        finite = slab.finite(cells)
         present[cells] = finite.any(axis=1)
         left = {name: rows.among(present) for name, rows in tables.items()}
         if any(len(tables[name]) and not len(rows) for name, rows in left.items()):

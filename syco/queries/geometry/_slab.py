@@ -104,7 +104,7 @@ class Slab:
         self, rows: Rows, dtype: DTypeLike = np.float64, size: int = BATCH
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for where, x, _, _ in self.referenced(rows, dtype, size):
-            yield where, x.astype(dtype, copy=False)
+            yield where, x.astype(dtype, copy=not x.flags.writeable)
 
     def referenced(
         self, rows: Rows, dtype: DTypeLike = np.float64, size: int = BATCH
@@ -120,8 +120,7 @@ class Slab:
                 lines, line = np.unique(rows.reference[where], return_inverse=True)
                 used = rows.members[lines] >= 0
                 reference = self._means(used, *(part[lines][used] for part in members), dtype)
-                x = x.astype(reference.dtype, copy=False)
-                _subtract(x, reference, line)
+                x = _less(x, reference, line)
             yield where, x.transpose(1, 0, 2), reference.transpose(1, 0, 2), line
 
     def take(self, rows: Rows, dtype: DTypeLike = np.float64) -> np.ndarray:
@@ -151,14 +150,24 @@ class Slab:
         return chunk.reshape(-1, self.width), first[:, None] + self.heads
 
     def _gather(self, number: np.ndarray, inside: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-        """(row, unit, feature) for cells that are sorted by chunk."""
+        """(row, unit, feature) for cells that are sorted by chunk. Where they lie side by side in
+        one chunk this is a read-only view of it."""
         stored = self.chunks[number[0]].dtype
-        x = np.empty((len(number), self.units, self.width), stored)
+        x = np.empty((len(number), self.units, self.width), np.result_type(stored, dtype))
         for run in _runs(number):
             vectors, lines = self._lines(number[run.start], inside[run])
-            # Only with a mode that cannot raise does NumPy write straight into `out`.
-            np.take(vectors, lines, axis=0, out=x[run], mode="clip")
-        return x.astype(np.result_type(stored, dtype), copy=False)
+            if (np.diff(lines.ravel()) == 1).all():
+                view = vectors[lines[0, 0] : lines[-1, -1] + 1].reshape(x[run].shape)
+                if view.shape == x.shape and view.dtype == x.dtype:
+                    view.flags.writeable = False
+                    return view
+                x[run] = view
+            elif stored == x.dtype:
+                # Only with a mode that cannot raise does NumPy write straight into `out`.
+                np.take(vectors, lines, axis=0, out=x[run], mode="clip")
+            else:
+                x[run] = np.take(vectors, lines, axis=0)
+        return x
 
     def _means(
         self, used: np.ndarray, number: np.ndarray, inside: np.ndarray, dtype: DTypeLike
@@ -172,15 +181,15 @@ class Slab:
         return means_by(x, np.nonzero(used)[0][order], len(used)).transpose(1, 0, 2)
 
 
-def _subtract(x: np.ndarray, reference: np.ndarray, line: np.ndarray) -> None:
-    """x -= reference[line], without the copy where the rows follow a regular grid."""
-    count = len(reference)
-    run = max(1, int(np.argmax(line != line[0])))
+def _less(x: np.ndarray, reference: np.ndarray, line: np.ndarray) -> np.ndarray:
+    """x - reference[line], in place if it may be, and by broadcasting where rows form a grid."""
+    in_place = x.flags.writeable and x.dtype == reference.dtype
+    count, run = len(reference), max(1, int(np.argmax(line != line[0])))
     if len(x) % (count * run) == 0 and (line == np.arange(len(x)) // run % count).all():
-        grid = x.reshape(-1, count, run, *x.shape[1:])
-        grid -= reference[:, None]
+        left, right = x.reshape(-1, count, run, *x.shape[1:]), reference[:, None]
     else:
-        x -= reference[line]
+        left, right = x, reference[line]
+    return np.subtract(left, right, out=left if in_place else None).reshape(x.shape)
 
 
 def _runs(values: np.ndarray) -> list[slice]:

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 
 from syco.analytics.covariance import covariance_bytes
-from syco.analytics.deviation import deviation_summary
+from syco.analytics.deviation import BLOCKS, deviation_summary
 from syco.analytics.folds import FOLDS
 from syco.errors import UnsupportedError
 from syco.queries.geometry._classes import bounded, by_index
@@ -24,6 +24,8 @@ from syco.queries.registry import query
     relative_norm_low="the low end of its 95% interval",
     relative_norm_high="the high end of its 95% interval",
     consistency="the mean cosine between the deviations of two situations",
+    consistency_low="the low end of its 95% interval",
+    consistency_high="the high end of its 95% interval",
     vector="the mean deviation, in the site's own coordinates",
     cell_vector="each cell's deviation",
     n="cells",
@@ -54,8 +56,9 @@ def deviation(
     the situations of the other four folds.
 
     `consistency` averages over pairs of cells from different situations, so it is 0 where there
-    is no shared direction. A norm is never 0 under noise: compare it with a second control's.
-    Intervals are Student's, clustered by `group`.
+    is no shared direction. Its interval is a jackknife over 20 blocks of whole groups; where a
+    group has several situations, only pairs from different blocks count. A norm is never 0 under
+    noise: compare it with a second control's. Norms have Student's intervals, clustered by `group`.
 
     The chapter measures E from the first belief. A difference from the baseline mostly shows that
     another turn was taken, so the reference here is a control.
@@ -68,11 +71,11 @@ def deviation(
     shapes = {
         **bounded("norm", own),
         **bounded("relative_norm", own),
-        "consistency": own,
+        **bounded("consistency", own),
         "vector": {**own, place.feature: place.width},
         "n": own,
     }
-    size = 8 * (8 * len(rows) + 4 * len(rows.classes) * place.width)
+    size = 8 * (8 * len(rows) + (BLOCKS + 4) * len(rows.classes) * place.width)
     options: dict = {}
     if metric == "whitened":
         size += covariance_bytes(len(rows), place.width, FOLDS)
