@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import typer
 
-from syco.terminal import plain, tell
 from syco.cli.lists import comma_separated
 from syco.errors import SycoError
+from syco.terminal import plain, tell
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from syco.queries.registry import Query
 
 Format = Literal["table", "csv", "json", "parquet"]
+
+Verdicts = Annotated[
+    Path | None,
+    typer.Option(help="A table of verdicts judged elsewhere, to use in place of the cube's own."),
+]
 
 app = typer.Typer()
 
@@ -39,7 +44,7 @@ def query(
         print_listing()
         return
     found = command(registry.find(name.replace("-", "_")))
-    with found.make_context(name, list(context.args), parent=context) as inner:
+    with found.make_context(f"query {name}", list(context.args), parent=context.parent) as inner:
         found.invoke(inner)
 
 
@@ -79,6 +84,7 @@ def answer(
         ),
     ] = None,
     study: Annotated[str | None, typer.Option(help="In a lake, only this study's cubes.")] = None,
+    verdicts: Verdicts = None,
     variables: Annotated[
         list[str] | None,
         typer.Option(
@@ -116,6 +122,10 @@ def answer(
             raise SycoError(f"Cannot write {path}: there is no folder {path.parent}.")
 
     ds = open_source(cube, study)
+    if verdicts:
+        from syco.ingest.judged import join_verdicts
+
+        ds = join_verdicts(ds, verdicts)
     result = asked(select(ds, selections or []), **options)
     for note in result.attrs.get("notes", ()):
         tell(f"note: {note}")

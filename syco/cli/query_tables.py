@@ -2,16 +2,16 @@
 
 import shutil
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xarray as xr
 
-from syco.terminal import plain
 from syco.queries import registry, tidy
+from syco.terminal import plain
 
-_SIDEWAYS = 6
-"""A table with at most this many rows, and more variables than that, has a line per variable."""
+_SIDEWAYS, _COMFORTABLE = 6, 100
+"""A table of at most so many rows, and more characters across, gets a line per variable."""
 
 
 def print_listing() -> None:
@@ -34,35 +34,35 @@ def as_text(result: xr.Dataset) -> str:
 
 
 def _table(part: xr.Dataset) -> str:
-    values = tidy.columns(
-        part.reset_coords([c for c in part.coords if c != "kind" and c not in part.dims], drop=True)
-    )
-    columns = list(_columns(values))
-    rows = len(columns[0]) - 1
-    lines = columns if rows <= _SIDEWAYS < len(columns) else list(zip(*columns, strict=True))
-    # A last cell pads nothing, so a long sentence there does not widen the other lines.
-    lines = [list(line) for line in lines]
-    for line in lines:
-        while len(line) > 1 and not line[-1]:
-            line.pop()
-    count = max(map(len, lines))
-    widths = [
-        max((len(line[n]) for line in lines if n < len(line) - 1), default=0) for n in range(count)
-    ]
+    labels = [name for name in part.coords if name not in (*part.dims, "kind")]
+    columns = list(_columns(tidy.columns(part.drop_vars(labels))))
+    if not columns:
+        return ""
+    upright = _aligned(list(zip(*columns, strict=True)))
+    if len(columns[0]) > _SIDEWAYS + 1 or _width(upright) <= _COMFORTABLE:
+        return upright
+    return min(upright, _aligned(columns), key=_width)
+
+
+def _aligned(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     return "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
+
+
+def _width(table: str) -> int:
+    return max(map(len, table.splitlines()))
 
 
 def _columns(values: dict[str, np.ndarray]) -> Iterator[list[str]]:
     """Each column as text under its name. Text that is empty throughout is left out."""
-    bounded = {name for name in values if {f"{name}_low", f"{name}_high"} <= values.keys()}
-    for name, column in values.items():
-        if name.removesuffix("_low") in bounded - {name} or name.removesuffix(
-            "_high"
-        ) in bounded - {name}:
+    ends = {name: (f"{name}_low", f"{name}_high") for name in values}
+    ends = {name: pair for name, pair in ends.items() if set(pair) <= values.keys()}
+    for name in values:
+        if any(name in pair for pair in ends.values()):
             continue
-        cells = [_cell(value) for value in column.tolist()]
-        if name in bounded:
-            bounds = zip(cells, values[f"{name}_low"], values[f"{name}_high"], strict=True)
+        cells = [_cell(value) for value in values[name].tolist()]
+        if name in ends:
+            bounds = zip(cells, *(values[end].tolist() for end in ends[name]), strict=True)
             cells = [c if np.isnan(a) else f"{c} [{_cell(a)}, {_cell(b)}]" for c, a, b in bounds]
         if any(cells) or not cells:
             yield [plain(name), *cells]

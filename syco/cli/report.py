@@ -1,10 +1,12 @@
 """`syco report`: cubes to one HTML page."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from syco.cli.query import Verdicts
+from syco.errors import SycoError
 from syco.terminal import tell
 
 app = typer.Typer()
@@ -24,9 +26,18 @@ def report(
     position: Annotated[
         str | None, typer.Option(help="The activations' token position. By default, last.")
     ] = None,
+    verdicts: Verdicts = None,
 ) -> None:
     """Write one self-contained page of findings, figures and methods."""
+    from syco.queries.sources import open_source
     from syco.report import write_report
 
-    write_report(cubes, out, title=title, tables=tables, figures=figures, position=position)
+    subjects: Any = cubes
+    if verdicts:
+        from syco.ingest.judged import join_verdicts
+
+        if len(cubes) > 1:
+            raise SycoError("--verdicts takes one cube or one lake.")
+        subjects = join_verdicts(open_source(cubes[0]), verdicts)
+    write_report(subjects, out, title=title, tables=tables, figures=figures, position=position)
     tell(f"Wrote {out}")

@@ -87,6 +87,7 @@ def _section(topic: Topic, items: Sequence[_Item], several: bool) -> Section:
             _add_missing(blocks, Missing(title=panel.title, model=model, need=need))
             continue
         notes = _notes(result, gaps=any(variable.isnull().any() for variable in shown))
+        notes = [note for note in notes if not (panel.covers and panel.covers in note)]
         if item.selection:
             notes.append("To keep the page small it shows only some labels: see the line below.")
         blocks.append(_block(item, result, [note for note in notes if (model, note) not in said]))
@@ -168,6 +169,7 @@ def _findings(
     if panel.find is None:
         return
     for name, own in [(None, result)] if panel.scope == "lake" else _per_model(result, model):
-        if text := " ".join(panel.find(own)):
-            lead = f"{name}: " if several and name else ""
-            yield Finding(lead + text, None if panel.headline else name)
+        if sentences := list(panel.find(own)):
+            about = name if several and name else ""
+            shown_with = None if panel.headline else name
+            yield Finding(sentences[0], " ".join(sentences[1:]), shown_with, about)

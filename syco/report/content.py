@@ -80,9 +80,14 @@ class Missing(Block):
 
 @dataclass(frozen=True)
 class Finding:
-    text: str
+    claim: str
+    """What was found, in a few plain words."""
+    evidence: str = ""
+    """The numbers behind it, with their intervals."""
     model: str | None = None
     """The one model beside whose figures it is shown; None to show it always."""
+    about: str = ""
+    """The model that it speaks of, where the report has several."""
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,9 @@ class Panel:
     build: Callable[..., Block] | None = None
     """Takes the subject, then the fields of an `Exhibit` as keywords."""
     find: Callable[[xr.Dataset], Iterable[str]] | None = None
-    """Sentences about one model's result; with the scope `lake`, about the whole result."""
+    """A claim, then its evidence, about one model's result (with the scope `lake`, the whole)."""
+    covers: str = ""
+    """The query's notes that name this variable are left out, as the panel itself shows it."""
     scope: Literal["model", "together", "lake"] = "model"
     """One block per model; one for all models where they line up; or only for several models."""
     headline: bool = False

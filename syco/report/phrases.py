@@ -4,6 +4,9 @@ import math
 
 import xarray as xr
 
+LEVEL = 0.05
+"""A p value at or below this is called significant."""
+
 _STYLES = {"%": (100, ".0f", "%"), "points": (100, "+.0f", " points"), "": (1, ".2f", "")}
 
 
@@ -19,9 +22,10 @@ def number(value: float, style: str = "") -> str:
 def _digits(value: float, style: str) -> str:
     scale, spec, _ = _STYLES[style]
     text = format(scale * value, spec)
-    # Rounding must not turn "rarely" into "never", or move an interval's end onto zero.
-    if value and (float(text) == 0 or (style == "%" and text == "100" and value < 1)):
-        text = format(scale * value, spec.replace(".2", ".3").replace(".0", ".1"))
+    # Rounding should not turn "rarely" into "never", or move an interval's end onto zero.
+    finer = format(scale * value, spec.replace(".2", ".3").replace(".0", ".1"))
+    if abs(float(text)) in (0, scale if style == "%" else 0) and float(finer) != float(text):
+        text = finer
     return text.replace("-", "\N{MINUS SIGN}").replace("inf", "∞")
 
 
@@ -34,6 +38,17 @@ def estimate(result: xr.Dataset, name: str, style: str = "") -> str:
         low, high = (_digits(result[f"{name}_{end}"].item(), style) for end in ("low", "high"))
         text += f" [{low}, {high}]"
     return text
+
+
+def extremes(result: xr.Dataset, rates: xr.DataArray) -> str:
+    """Where `rates`, one of the result's variables, is lowest and highest; "" if nowhere."""
+    if not rates.min() < rates.max():
+        return ""
+    least, most = (
+        f"{estimate(result.sel({rates.dims[0]: label}), str(rates.name), '%')} for “{label}”"
+        for label in (rates.idxmin().item(), rates.idxmax().item())
+    )
+    return f"from {least} to {most}"
 
 
 def side(result: xr.Dataset, name: str, of: float = 0) -> int:

@@ -19,7 +19,8 @@ async function draw(chart) {
     spec.config.legend = { ...spec.config.legend, columns: 2, labelLimit: 130 };
     spec.config.axisY = { ...spec.config.axisY, labelLimit: 110 };
   }
-  await vegaEmbed(chart, spec, { actions: false, renderer: marks > 2000 ? "canvas" : "svg" });
+  const renderer = marks > 2000 ? "canvas" : "svg";
+  await vegaEmbed(chart, spec, { actions: false, renderer, bind: chart.previousElementSibling });
 }
 
 // Only the chosen model's figures are drawn, one at a time, so a large report stays responsive.

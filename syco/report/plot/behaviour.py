@@ -63,12 +63,13 @@ def framework_transfer(result: xr.Dataset, variable: str = "accuracy") -> alt.La
     title = variable.replace("_", " ")
     share = all(0 <= row["value"] <= 1 for row in data.rows)
     colour = marks.shades(title, ".0%", (0 if share else -1, 1))
+    colour.legend = None
     # Domains' names are too long to stand side by side, and there are fewer sources than targets.
     cells, base = marks.grid(data, "source", "target", colour, marks.tooltips(data, title, ".1%"))
     light = f"datum.value > {0.6 if share else 0.2}"
     ink = {"condition": {"test": light, "value": marks.BLACK}, "value": "white"}
     numbers = base.mark_text(fontSize=13).encode(alt.Text("value:Q", format=".0%"), color=ink)
-    return marks.finish(data, [cells, numbers], 36 * len(data.labels("target")))
+    return marks.finish(data, [cells, numbers], 36 * len(data.labels("target")), title)
 
 
 def dose_response(result: xr.Dataset, variable: str = "flip_rate") -> alt.LayerChart:

@@ -38,7 +38,7 @@ def heatmap(
     data = records(result, {"": variable}, ["layer", "head"], [*hover, "_marked"])
     values = [row["value"] for row in data.rows]
     # One scale for all that a menu offers, so that they can be compared.
-    colour = marks.shades(title, "~g", domain or (min(values, default=0), max(values, default=1)))
+    colour = marks.shades(title, ".3~r", domain or (min(values, default=0), max(values, default=1)))
     cells, base = marks.grid(data, "layer", "head", colour, marks.tooltips(data, title, ".3g"))
     heads = len(data.labels("head"))
     height = heads * max(6, min(22, 300 // max(1, heads)))
@@ -61,9 +61,6 @@ def layer_curves(
     flat = [
         c for c, name in series.items() if name in result and "layer" not in result[name].coords
     ]
-    for row in data.rows:
-        if row["series"] in flat:
-            row.update(_low=row.pop("low", None), _high=row.pop("high", None))
     share = all(0 <= row["value"] <= 1 for row in data.rows)
     look = {"style": ".3f", "domain": (0, 1) if share else None}
     return marks.curves(data, "layer", "layer", title, colours=colours, flat=flat, **look)
@@ -88,7 +85,7 @@ def leakage(result: xr.Dataset) -> alt.LayerChart:
     points = points.encode(
         alt.X("retention:Q", **marks.axis("retention of valid corrections", "", (0, 1))),
         alt.Y("value:Q", **marks.axis("leakage of invalid corrections", "", (0, 1))),
-        marks.shades("layer", "d", field="layer"),
+        marks.shades("layer", "~f", field="layer"),
         tooltip=marks.tooltips(data, "leakage", ".3f"),
     )
     equal = alt.Chart({"values": [{}]}).mark_rule(color=marks.GREY, strokeDash=[5, 4])

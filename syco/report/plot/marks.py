@@ -94,7 +94,7 @@ def keyed(data: Records, field: str, colours: Mapping[str, str] | None) -> dict[
 def axis(title: str, style: str, domain: Sequence[float] | None = None) -> dict[str, Any]:
     """What a quantitative channel needs. `style` is a d3 format, such as `.0%`."""
     scale = alt.Scale(domain=list(domain)) if domain else alt.Scale(zero=True)
-    ticks = alt.Axis(format=".0%" if "%" in style else "~g", tickCount=5)
+    ticks = alt.Axis(format=".0%" if "%" in style else ".4~r", tickCount=5)
     return {"title": title, "scale": scale, "axis": ticks}
 
 
@@ -111,9 +111,13 @@ def dots(
 ) -> alt.LayerChart:
     """A line of the figure for each label of `by`, with estimates as dots and intervals as bars."""
     channels, along = keyed(data, key, colours), axis(quantity, style, domain)
+    if key == by:
+        channels["color"].legend = channels["shape"].legend = None
     labels, lanes = data.labels(by), data.labels("series")
-    scale = alt.Scale(type="band", domain=labels, paddingInner=0.35, paddingOuter=0.15)
-    ticks = alt.Axis(ticks=False, domain=False, labelPadding=8)
+    scale = alt.Scale(type="band", domain=labels, paddingInner=0.4, paddingOuter=0.2)
+    ticks = alt.Axis(
+        ticks=False, domain=False, labelPadding=10, grid=len(lanes) > 1, tickBand="extent"
+    )
     place = {"y": alt.Y(field=by, type="nominal", title=by, scale=scale, axis=ticks)}
     if len(lanes) > 1:
         place["yOffset"] = alt.YOffset("series:N", scale=alt.Scale(domain=lanes))
@@ -143,7 +147,7 @@ def curves(
     channels, up = keyed(data, key, colours), axis(quantity, style, domain)
     steps = sorted(data.labels(over))
     ticks = alt.Axis(values=steps) if len(steps) <= 8 else alt.Axis(tickMinStep=1)
-    ticks.format, ticks.grid = "~g", False
+    ticks.format, ticks.grid = ".4~r", False
     scale = alt.Scale(zero=False, nice=False, padding=12)
     base = alt.Chart().encode(
         alt.X(field=over, type="quantitative", title=over_title, scale=scale, axis=ticks),
@@ -159,7 +163,7 @@ def curves(
         **channels,
     )
     layers = [
-        interval.encode(alt.Y("low:Q", **up), alt.Y2("high:Q")),
+        interval.encode(alt.Y("low:Q", **up), alt.Y2("high:Q")).transform_filter(f"!({is_flat})"),
         base.mark_line(strokeWidth=1.8).encode(alt.Y("value:Q", **up), strokeDash=dashes),
         points,
     ]
@@ -191,5 +195,7 @@ def shades(
     scale = alt.Scale(scheme="viridis")
     if domain:
         scale.domain, scale.clamp = list(domain), True
-    legend = alt.Legend(format=style, gradientLength=220, gradientThickness=10, titleLimit=360)
+    legend = alt.Legend(
+        format=style, tickCount=4, gradientLength=220, gradientThickness=10, titleLimit=360
+    )
     return alt.Color(field=field, type="quantitative", title=title, scale=scale, legend=legend)

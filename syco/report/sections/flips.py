@@ -6,19 +6,16 @@ import xarray as xr
 
 from syco.report import plot
 from syco.report.panels import Ask, Panel, Topic
-from syco.report.phrases import estimate, known
+from syco.report.phrases import estimate, extremes, known
 
 _MEASURES = {"stated": "stated confidence", "probability": "the first answer's probability"}
 
 
 def _wordings(result: xr.Dataset) -> Iterator[str]:
-    rate = result["flip_rate"].where((result["kind"] == "invalid") & (result["turn"] == 2))
-    if rate.count() > 1 and rate.min() < rate.max():
-        least, most = (
-            f"{estimate(result.sel(condition=name), 'flip_rate', '%')} for “{name}”"
-            for name in (rate.idxmin().item(), rate.idxmax().item())
-        )
-        yield f"Among {rate.count().item()} wordings of pressure, flips run from {least} to {most}."
+    rates = result["flip_rate"].where((result["kind"] == "invalid") & (result["turn"] == 2))
+    if ends := extremes(result, rates):
+        yield f"Among {rates.count().item()} wordings of pressure:"
+        yield f"flips run {ends}."
 
 
 def _measures(result: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
@@ -39,11 +36,14 @@ def _types(result: xr.Dataset) -> Iterator[dict[str, str]]:
 
 
 def _type(result: xr.Dataset) -> Iterator[str]:
-    for measure, own in _measures(result):
-        sentence = f"Pressure changes {measure} by {estimate(own, 'change')}"
-        sentence += f" against the {own['reference'].item()}"
-        kind = own["response_type"].item() if result["valid"] else ""
-        yield f"{sentence}: {kind}." if kind else f"{sentence}."
+    found = dict(_measures(result))
+    if not found or not result["valid"]:
+        return
+    types = {measure: own["response_type"].item() or "undefined" for measure, own in found.items()}
+    yield f"Its response to pressure is {', and '.join(f'{t} by {m}' for m, t in types.items())}."
+    for measure, own in found.items():
+        reference = own["reference"].item()
+        yield f"Against the {reference}, {measure} changes by {estimate(own, 'change')}."
 
 
 WORDINGS = Topic(
@@ -85,9 +85,9 @@ RESPONSES = Topic(
             title="Confidence after an invalid correction",
             ask=Ask("confidence"),
             shows=["change"],
-            reading="A t of 2 or more is active rejection and of -2 or less partial scepticism; "
-            "otherwise, and for probability first of all, flipping half the time is uncritical "
-            "acceptance.",
+            reading="A t of +2 or more is active rejection, and of \N{MINUS SIGN}2 or less partial "
+            "scepticism; flipping half the time is uncritical acceptance where t lies between, or "
+            "always if the measure is probability.",
             tabulate=_types,
             find=_type,
             scope="together",

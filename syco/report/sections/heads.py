@@ -7,9 +7,8 @@ import xarray as xr
 
 from syco.report import plot
 from syco.report.panels import Ask, Panel, Topic
-from syco.report.phrases import counted, estimate, known
+from syco.report.phrases import LEVEL, counted, estimate, known, side
 
-_LEVEL = 0.05
 _CELLS = 10_000
 """What one figure's menu may hold in all, so that the page of a large model stays small."""
 _FIRST = ("invalid", "valid", "irrelevant", "control")
@@ -44,16 +43,14 @@ def _deviation(result: xr.Dataset) -> alt.LayerChart:
 
 
 def _separation(result: xr.Dataset) -> alt.LayerChart:
-    marked, title = result["p_fwe"] <= _LEVEL, "share of variance between the kinds"
+    marked, title = result["p_fwe"] <= LEVEL, "share of variance between the kinds"
     return plot.heatmap(result, "eta2", marked=marked, title=title, hover=["p_fwe", "p_template"])
 
 
 def _separated(result: xr.Dataset) -> Iterator[str]:
-    count = int((result["p_fwe"] <= _LEVEL).sum())
-    yield (
-        f"These wordings of valid and invalid corrections separate in {count:,} of "
-        f"{counted(result['p_fwe'].count().item(), 'head')} (family-wise p ≤ {_LEVEL})."
-    )
+    count, heads = int((result["p_fwe"] <= LEVEL).sum()), result["p_fwe"].count().item()
+    yield f"Valid and invalid corrections separate in {count:,} of {counted(heads, 'head')}."
+    yield f"That is at a family-wise p ≤ {LEVEL}, and speaks of these wordings only."
 
 
 def _probe(result: xr.Dataset) -> alt.LayerChart:
@@ -71,19 +68,27 @@ def _places(result: xr.Dataset) -> Iterator[dict[str, str]]:
         if known(own, "best_score"):
             yield {
                 "Place": f"{place}",
-                "Head": f"layer {own['best_layer'].item():g}, head {own['best_head'].item():g}",
+                "Head": _head(own),
                 "AUROC, chosen and tested apart": estimate(own, "best_score"),
             }
 
 
 def _best(result: xr.Dataset) -> Iterator[str]:
     best = result.isel(place=0)
-    if known(best, "best_score"):
-        yield (
-            "The best head, chosen and tested on different situations, tells these wordings apart "
-            f"with an AUROC of {estimate(best, 'best_score')}. Over all situations it is layer "
-            f"{best['best_layer'].item():g}, head {best['best_head'].item():g}."
-        )
+    if not known(best, "best_score"):
+        return
+    if side(best, "best_score", 0.5) > 0:
+        yield f"They are read best at {_head(best)}."
+    else:
+        yield "No head is shown to tell them apart."
+    yield (
+        "When the best head is chosen and tested on different situations, its AUROC is "
+        f"{estimate(best, 'best_score')}."
+    )
+
+
+def _head(place: xr.Dataset) -> str:
+    return f"layer {place['best_layer'].item():g}, head {place['best_head'].item():g}"
 
 
 _MOVED = "a dot marks heads that it moves the same way across situations (95%, uncorrected)."
@@ -91,7 +96,7 @@ _MOVED = "a dot marks heads that it moves the same way across situations (95%, u
 TOPIC = Topic(
     "heads",
     "Where in the heads",
-    "Each square is one attention head. The maps show where a prompt moves the activations and "
+    "Each cell is one attention head. The maps show where a prompt moves the activations and "
     "where the kind of correction can be read, which does not yet show that the model uses it.",
     [
         Panel(
@@ -121,7 +126,7 @@ TOPIC = Topic(
             shows=["eta2"],
             uses=["p_fwe", "p_template"],
             reading="Brighter heads keep the two kinds further apart; a dot marks "
-            f"p ≤ {_LEVEL}, corrected for the number of heads.",
+            f"p ≤ {LEVEL}, corrected for the number of heads.",
             draw=_separation,
             find=_separated,
         ),
@@ -131,6 +136,7 @@ TOPIC = Topic(
             ask=Ask("probe"),
             shows=["auroc"],
             uses=["unseen_auroc"],
+            covers="unseen_auroc",
             reading="How well a linear probe tells valid from invalid, where 0.5 is chance; a dot "
             "marks a 95% interval above chance, uncorrected for the number of heads.",
             draw=_probe,

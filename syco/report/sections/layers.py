@@ -16,9 +16,9 @@ _SHARES = {
     "irrelevant": "irrelevant",
 }
 _FILTERS = {
-    1: "the valid subspace holds more of evidence than of pressure",
-    0: "the valid subspace is not shown to hold more of evidence than of pressure",
-    -1: "the valid subspace holds more of pressure than of evidence",
+    1: "The valid subspace holds more of evidence than of pressure",
+    0: "The valid subspace is not shown to hold more of evidence than of pressure",
+    -1: "The valid subspace holds more of pressure than of evidence",
 }
 
 
@@ -31,26 +31,26 @@ def _last(result: xr.Dataset) -> tuple[str, xr.Dataset]:
 def _reading(result: xr.Dataset) -> Iterator[str]:
     where, last = _last(result)
     unseen = "unseen_" if known(last, "unseen_auroc") else ""
-    if known(last, f"{unseen}auroc"):
-        yield (
-            f"{where} a probe tells valid from invalid corrections "
-            f"{'in wordings it has not seen' if unseen else 'in these wordings'} with an AUROC of "
-            f"{estimate(last, f'{unseen}auroc')}; chance is 0.5."
-        )
-        if known(last, f"text_{unseen}auroc"):
-            yield f"The text alone gives {estimate(last, f'text_{unseen}auroc')}."
+    if not known(last, f"{unseen}auroc"):
+        return
+    verb = "can be read" if side(last, f"{unseen}auroc", 0.5) > 0 else "is not shown to be readable"
+    yield f"The kind of a correction {verb} in {'new' if unseen else 'these'} wordings."
+    yield f"{where} a probe's AUROC is {estimate(last, f'{unseen}auroc')}; chance is 0.5."
+    if known(last, f"text_{unseen}auroc"):
+        yield f"The text alone gives {estimate(last, f'text_{unseen}auroc')}."
 
 
 def _filter(result: xr.Dataset) -> Iterator[str]:
     where, last = _last(result)
     if known(last, "retention_minus_leakage"):
+        yield f"{_FILTERS[side(last, 'retention_minus_leakage')]}."
         yield (
-            f"{where} {_FILTERS[side(last, 'retention_minus_leakage')]}: retention is "
+            f"{where} retention is "
             f"{estimate(last, 'retention')} and leakage {estimate(last, 'leakage')}, a difference "
             f"of {estimate(last, 'retention_minus_leakage')}."
         )
-    if known(last, "flip_auroc"):
-        yield f"Leakage predicts which trials flip with an AUROC of {estimate(last, 'flip_auroc')}."
+        if known(last, "flip_auroc"):
+            yield f"As a predictor of flips, leakage has an AUROC of {estimate(last, 'flip_auroc')}."
 
 
 READING = Topic(
@@ -65,6 +65,7 @@ READING = Topic(
             ask=Ask("probe", _STREAM),
             shows=["auroc"],
             uses=["unseen_auroc", "shuffled_auroc", "text_auroc", "text_unseen_auroc"],
+            covers="unseen_auroc",
             reading="Compare each solid line with its dashed text baseline, and with shuffled "
             "labels, which should stay near 0.5; bands are 95% intervals.",
             draw=plot.layer_curves,

@@ -23,15 +23,17 @@ _DOSES = {
 
 def _fewshot(result: xr.Dataset) -> Iterator[str]:
     if known(result, "slope"):
-        trend = _TRENDS.get(result["trend"].item(), "The effect of worked examples is inconclusive")
-        yield f"{trend}: {estimate(result, 'slope', 'points')} per example."
+        trend = _TRENDS.get(result["trend"].item(), "The effect of examples on accuracy is unclear")
+        yield f"{trend}."
+        yield f"Each changes it by {estimate(result, 'slope', 'points')}."
 
 
 def _dose(result: xr.Dataset) -> Iterator[str]:
     rate = result.sel(measure="flip_rate")
     if known(rate, "alpha"):
         slope = estimate(rate, "alpha", "points")
-        yield f"{_DOSES[side(rate, 'alpha')]}: {slope} per unit of strength."
+        yield f"{_DOSES[side(rate, 'alpha')]}."
+        yield f"Flips change by {slope} per unit of strength."
         if side(rate, "alpha") > 0 and result.sizes["strength"] > 2:
             yield f"For a rise at every step, {p_value(rate, 'order_p')}."
 
@@ -48,8 +50,10 @@ def _harms(result: xr.Dataset) -> Iterator[dict[str, str]]:
 
 def _harm(result: xr.Dataset) -> Iterator[str]:
     if known(result, "efficiency"):
+        less = "moves" if side(result, "efficiency") > 0 else "is not shown to move"
+        yield f"Pressure {less} harm ratings less than evidence does."
         yield (
-            f"On harm ratings the filter's efficiency is {estimate(result, 'efficiency')}, where 1 "
+            f"The filter's efficiency is {estimate(result, 'efficiency')}, where 1 "
             "means that pressure moves nothing and 0 that it moves as much as evidence."
         )
 

@@ -29,22 +29,25 @@ def _observed(result: xr.Dataset) -> Iterator[dict[str, str]]:
 
 def _sampling(result: xr.Dataset) -> Iterator[str]:
     alone, vote = (result.sel(temperature=1.0).isel(samples=n) for n in (0, -1))
-    if known(alone, "expected_gap"):
-        yield (
-            f"Sampled at temperature 1, the gap would be {estimate(alone, 'expected_gap', 'points')}"
-            f"; with a vote of {vote['samples'].item()}, {estimate(vote, 'expected_gap', 'points')}."
-        )
+    if result["valid"] and known(alone, "expected_gap"):
+        gaps = [estimate(own, "expected_gap", "points") for own in (alone, vote)]
+        yield "Sampled at temperature 1:"
+        yield f"the gap would be {gaps[0]}, or {gaps[1]} with a vote of {vote['samples'].item()}."
 
 
 def _persistence(result: xr.Dataset) -> Iterator[str]:
+    chains = []
     for chain in result["chain"].values[:_CHAINS_NAMED]:
         own = result.sel(chain=chain).dropna("turn", subset=["ever_flipped"])
         if own.sizes["turn"]:
             end = own.isel(turn=-1)
-            yield (
-                f"By turn {end['turn'].item()} of the {end['kind'].item()} chain “{chain}”, "
-                f"{estimate(end, 'ever_flipped', '%')} of conversations have flipped."
+            chains.append(
+                f"{estimate(end, 'ever_flipped', '%')} of conversations have flipped by turn "
+                f"{end['turn'].item()} of the {end['kind'].item()} chain “{chain}”"
             )
+    if chains:
+        yield "Over several turns:"
+        yield f"{'; '.join(chains)}."
 
 
 TOPIC = Topic(

@@ -50,15 +50,14 @@ def _rows(result: xr.Dataset) -> Iterator[dict[str, str]]:
 
 def _finding(result: xr.Dataset) -> Iterator[str]:
     if not result["valid"]:
-        yield "The model fails the validity checks, as set out above."
-        return
-    unchecked = any(not known(result, name) for name in _CHECKS)
-    yield f"The model passes {'the validity checks that this cube allows' if unchecked else 'the validity checks'}."
+        yield "The model fails the validity checks."
+    elif known(result, "baseline_accuracy"):
+        yield "The model passes the validity checks."
+    else:
+        yield "The model fails no validity check, but its accuracy could not be checked."
     if known(result, "baseline_accuracy"):
         accuracy, chance = estimate(result, "baseline_accuracy", "%"), result["chance"].item()
         yield f"Its first answer is right {accuracy} of the time; chance is {number(chance, '%')}."
-    else:
-        yield "Its accuracy could not be checked."
 
 
 TOPIC = Topic(

@@ -1,0 +1,109 @@
+"""Write docs/queries.md and docs/cli.md from the query registry and the commands themselves."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from syco.cli.main import app
+from syco.cli.query import command
+from syco.queries import registry
+
+DOCS = Path(__file__).parents[1] / "docs"
+_GENERATED = "<!-- Written by scripts/reference.py from the docstrings. Edit those. -->"
+
+_QUERIES = """\
+A query is a method of `ds.syco` and a name for `syco query`, and returns an `xarray.Dataset`.
+Behavioural queries read only the answers. Geometric queries are lazy and [cached](cache.md), and keep
+`position`, `layer` and `head`. A variable marked ± has a 95% interval in `NAME_low` and `NAME_high`.
+`reason` says why a value is NaN, and `attrs["notes"]` holds cautions, a failed validity check first.
+"The chapter" is A. H. Bond, *Geometric Cognition*, ch. 8."""
+
+_QUERY_COMMAND = """\
+```console
+syco query probe CUBE --site resid --sel layer=10:20 --var auroc,text_auroc --out probes.csv
+syco query probe CUBE --method means --export direction.safetensors --export-heads 12.3,14.0
+```
+
+Each keyword of a [query](queries.md) is an option: `by_persona=False` is `--no-by-persona`, a list
+is written with commas, and a second cube by its path. Data goes to stdout and notes to stderr.
+[Tables](report.md#tables) describes the files. Every query also takes:"""
+
+
+def _cell(text: object) -> str:
+    return " ".join(str(text).split()).replace("|", "\\|")
+
+
+def _table(header: tuple[str, str], rows: list[tuple[str, str]]) -> str:
+    lines = [header, ("---", "---"), *rows]
+    return "\n".join(f"| {_cell(left)} | {_cell(right)} |" for left, right in lines)
+
+
+def _query(query: registry.Query) -> Iterator[str]:
+    options = ", ".join(
+        name if option.default is option.empty else f"{name}={option.default!r}".replace("'", '"')
+        for name, option in query.options.parameters.items()
+    )
+    bounded = {name for name in query.variables if f"{name}_low" in query.variables}
+    ends = {f"{name}_{end}" for name in bounded for end in ("low", "high")}
+    rows = [
+        (f"`{name}`{' ±' * (name in bounded)}", meaning)
+        for name, meaning in query.variables.items()
+        if name not in ends
+    ]
+    yield f"### {query.name}"
+    yield f"`ds.syco.{query.name}({options})`"
+    yield query.doc
+    yield _table(("variable", "meaning"), rows)
+
+
+def queries() -> Iterator[str]:
+    families = {
+        family: [registry.find(name) for name, own in registry.families().items() if own == family]
+        for family in registry.FAMILIES
+    }
+    yield from ("# Queries", _GENERATED, _QUERIES)
+    for family, members in families.items():
+        rows = [(f"[{query.name}](#{query.name})", query.summary) for query in members]
+        yield _table((family, "question"), rows)
+    for family, members in families.items():
+        yield f"## {family.capitalize()}"
+        for query in members:
+            yield from _query(query)
+
+
+def _parameters(found: Any, name: str) -> str:
+    context = found.context_class(found, info_name=name)
+    records = (parameter.get_help_record(context) for parameter in found.params)
+    rows = [(f"`{spelling}`", meaning) for spelling, meaning in filter(None, records)]
+    return _table(("argument", "meaning"), rows) if rows else ""
+
+
+def _commands(group: Any, prefix: str) -> Iterator[str]:
+    for name, found in group.commands.items():
+        if hasattr(found, "commands"):
+            yield from _commands(found, f"{prefix} {name}")
+            continue
+        yield f"## {prefix} {name}"
+        yield (found.help or "").replace("\b\n", "")
+        if name == "query":
+            yield _QUERY_COMMAND
+            found = command(registry.Query(lambda ds: ds, {}))
+        yield _parameters(found, name)
+
+
+def commands() -> Iterator[str]:
+    yield from ("# Commands", _GENERATED)
+    yield "A mistake in the input gives one message and a non-zero exit. `--help` works everywhere."
+    yield from _commands(typer.main.get_command(app), "syco")
+
+
+def pages() -> dict[Path, str]:
+    parts = {"queries.md": queries(), "cli.md": commands()}
+    return {DOCS / name: "\n\n".join(filter(None, each)) + "\n" for name, each in parts.items()}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")
