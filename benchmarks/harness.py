@@ -20,6 +20,7 @@ class Settings:
     scale: int
     """1 for the small size, 10 for the large."""
     device: str = "cpu"
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)

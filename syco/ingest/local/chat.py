@@ -151,7 +151,7 @@ class Chat:
 
 
 def _shared(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of the common prefix, short of all of `second`. It is seldom far from `first`'s."""
+    """The length of the common prefix (nearly always all of `first`), leaving some `second`."""
     length = min(len(first), len(second) - 1)
     while first[:length] != second[:length]:
         length -= 1

@@ -90,7 +90,7 @@ class Edits:
     ) -> Iterator[tuple[Place, Change, list[np.ndarray]]]:
         shape = self._shape
         chosen: dict[Place, np.ndarray] = defaultdict(lambda: np.zeros((shape.heads, 1)))
-        for layer, head in heads:
+        for layer, head in (map(int, name.split(".")) for name in heads):
             place = Place("head_out", layer)
             if place.hook not in places(shape) or head >= shape.heads:
                 raise SycoError(f"The study ablates head {layer}.{head}, which the model lacks.")

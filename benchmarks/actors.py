@@ -1,0 +1,65 @@
+"""Two one-core Ray actors beside one."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import Measurement, Settings, Timing, timed
+from benchmarks.models import located
+from benchmarks.workloads import studies
+from syco.ingest.driver import run_plan
+from syco.ingest.local.plan import LocalPlan, plan_local
+from syco.ingest.placement import Placement
+from syco.ingest.study import load_study
+from syco.ingest.work import Runner
+from syco.store.spec import CubeSpec
+
+
+@dataclass(frozen=True)
+class Clocked:
+    """A plan whose workers note when they compute, so that start-up can be told from work."""
+
+    plan: LocalPlan
+    log: Path
+
+    @property
+    def spec(self) -> CubeSpec:
+        return self.plan.spec
+
+    def runner(self, devices: Sequence[str]) -> Runner:
+        runner = self.plan.runner(devices)
+        compute = runner.run
+
+        def clocked(*arguments: object) -> dict[str, np.ndarray]:
+            start, arrays = time.time(), compute(*arguments)
+            with self.log.open("a") as file:
+                print(start, time.time(), file=file)
+            return arrays
+
+        runner.run = clocked
+        return runner
+
+
+def run(settings: Settings) -> Iterator[Measurement]:
+    if settings.device != "cpu":
+        return
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+    size, file = studies(settings)["six follow-ups"]
+    study, model = load_study(file), located(settings.model, settings.folder, "cpu")
+    plan = plan_local(study, model, block_shape=(len(study.situations) // 8, 1))
+
+    def with_actors(count: int) -> tuple[Timing, Timing]:
+        clocked = Clocked(plan, settings.folder / f"{count}.log")
+        out, placement = settings.folder / f"{count}.zarr", Placement(actors=count, threads=1)
+        whole = timed(lambda: run_plan(clocked, out, placement=placement, quiet=True))
+        return whole, replace(whole, seconds=float(np.ptp(np.loadtxt(clocked.log))))
+
+    spans = ("start-up included", "from the first block to the last")
+    for span, one, two in zip(spans, with_actors(1), with_actors(2), strict=True):
+        yield Measurement(
+            "ingest, two Ray actors", size, "Python", two, "one actor", one.seconds, span
+        )
