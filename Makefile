@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Modules compile as they are first imported, which is quicker than compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench
 
 .venv/ready: pyproject.toml constraints.txt

@@ -16,6 +16,8 @@ _LAZY = {
     "open": "syco.store.reader:open_cube",
     "open_lake": "syco.store.lake:open_lake",
     "save": "syco.store.save:save",
+    "import_answers": "syco.ingest.imported:import_answers",
+    "join_verdicts": "syco.ingest.judged:join_verdicts",
     "cached": "syco.queries.cache:cached",
     "export": "syco.queries.export:export",
     "plot": "syco.report:plot",

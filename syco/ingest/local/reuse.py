@@ -32,6 +32,7 @@ def cell_key(turn: Turn, episode: Any) -> int:
             each.generate
             and (each.generate.max_tokens, each.generate.temperature, each.generate.seed),
             each.follow_up_at,
+            each.verdict_from_reply,
         )
         for each in told
     ]
