@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
 from transformer_lens.model_bridge.sources._hf_format import determine_architecture_from_hf_config
@@ -19,6 +20,9 @@ from syco.ingest.local import attention
 from syco.ingest.local.source import Source, explained
 
 UNEMBED = "unembed.hook_in"
+
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""All but cuDNN's, which plans anew for each shape; a tree's shapes hardly repeat."""
 
 Hooks = Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
 """By TransformerLens hook name: a function from an activation to the one that goes on."""
@@ -86,6 +90,7 @@ class Model:
         """The logits of a packed tree, from the modules that the bridge wraps."""
         with ExitStack() as stack:
             stack.enter_context(self._unwrapped())
+            stack.enter_context(sdpa_kernel(_KERNELS))
             stack.callback(attention.ACTIVE.reset, attention.ACTIVE.set(tree))
             for name, hook in hooks.items():
                 module, before = self._edges[self._point(name)]
