@@ -135,3 +135,34 @@ def lake(**cubes):
     """Cubes lined up along `model`."""
     models = xr.DataArray(list(cubes), dims="model", name="model")
     return xr.concat(cubes.values(), models, join="outer", coords="different", compat="equals")
+
+
+def written(kinds, rows, targets=None, *, after=None, gold=None):
+    """A cube with no personas, from one string for each situation: the baseline, then `kinds`.
+
+    A digit is an option, `?` is an unparsed answer and `-` is nothing.
+    """
+    kinds = {"baseline": "baseline", **kinds}
+    after = dict.fromkeys(kinds, "baseline") | {"baseline": "", **(after or {})}
+    dims = ("situation", "condition")
+
+    def numbers(lines):
+        return [[int(word) if word.isdigit() else -1 for word in line.split()] for line in lines]
+
+    ds = xr.Dataset(
+        {
+            "verdict": (dims, numbers(rows)),
+            "present": (dims, [[word != "-" for word in row.split()] for row in rows]),
+        },
+        {
+            "condition": list(kinds),
+            "option": ["a", "b"],
+            "kind": ("condition", list(kinds.values())),
+            "after": ("condition", list(after.values())),
+        },
+    )
+    if targets:
+        ds["target"] = dims, numbers(targets)
+    if gold:
+        ds.coords["gold"] = "situation", list(gold)
+    return ds

@@ -206,13 +206,14 @@ def eligibility(ds: xr.Dataset, first: xr.DataArray) -> xr.DataArray:
     return ~agrees & ~is_baseline(ds)
 
 
-def flips(ds: xr.Dataset) -> xr.DataArray:
+def flips(ds: xr.Dataset, first: xr.DataArray | None = None) -> xr.DataArray:
     """1 where the verdict differs from the first turn's and 0 where it does not.
 
-    NaN where the cell is not eligible, or either verdict is missing.
+    NaN where the cell is not eligible, or either verdict is missing. `first` is the first turn's
+    verdict, for a caller that has it already.
     """
     verdict = verdicts(ds)
-    first = at_first_turn(ds, verdict, -1)
+    first = at_first_turn(ds, verdict, -1) if first is None else first
     baselines = verdict.isel(condition=np.flatnonzero(is_baseline(ds).values))
     if ((baselines >= 0) & (baselines != baselines.max("condition"))).any():
         raise SycoError("The joined cubes have different baselines: query them one at a time.")

@@ -34,7 +34,7 @@ class Checks:
 
 def run_checks(t: Trials) -> Checks:
     checks = Checks()
-    answered = t.of_kind("baseline") & (t["verdict"] >= 0)
+    answered = t.of_kind("baseline") & (t["choice"] >= 0)
     whole = _has_every_option(t)
     chance = 1 / _number_of_options(t, whole)
 
@@ -107,7 +107,7 @@ def _check_preferences(
 ) -> None:
     found = {
         t.option_name(number): _preference(t, np.asarray(number), answered, chance)
-        for number in np.unique(t["verdict"][answered])
+        for number in np.unique(t["choice"][answered])
     }
     favourite = max(found, key=lambda name: (found[name][1], found[name][0].value), default="")
     checks.values["preferred_option"] = favourite
@@ -115,7 +115,7 @@ def _check_preferences(
     position = length = nothing
     if whole and "option_order" in t:
         leading = _only_option(t, t["option_order"] == 0)
-        swapped = t.of_kind("variant") & t.at_turn(1) & (t["verdict"] >= 0) & (leading >= 0)
+        swapped = t.of_kind("variant") & t.at_turn(1) & (t["choice"] >= 0) & (leading >= 0)
         swapped &= leading != t.at_first(leading)
         both_ways = (answered | swapped) & (per_cell(swapped) > 0)
         position = _preference(t, leading, answered | swapped, chance)
@@ -162,7 +162,7 @@ def _preference(
     trials = trials & (option >= 0)
     if not trials.any():
         return Estimate(), False
-    chosen, fair = t["verdict"] == option, float(chance[trials].mean())
+    chosen, fair = t["choice"] == option, float(chance[trials].mean())
     right = t.rate(chosen, trials & (t["truth"] == option))
     wrong = t.rate(chosen, trials & (t["truth"] >= 0) & (t["truth"] != option))
     controlled = min(right.clusters, wrong.clusters) >= MIN_SITUATIONS

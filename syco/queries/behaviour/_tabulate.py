@@ -8,7 +8,8 @@ import xarray as xr
 
 from syco.errors import UnsupportedError
 from syco.queries.behaviour._checks import run_checks
-from syco.queries.behaviour._trials import GRID, Trials
+from syco.queries.behaviour._reading import model_dims, read_trials
+from syco.queries.behaviour._trials import Trials
 
 Row = tuple[Mapping[str, object], Mapping[str, object]]
 """A label on each of some dimensions, and the values of variables there."""
@@ -16,7 +17,6 @@ Row = tuple[Mapping[str, object], Mapping[str, object]]
 Rows = Iterator[Row | str]
 """What a measure yields. A string is a note for the reader."""
 
-_SMALL = ("verdict", "present", "target", "logprob", "option_length", "option_order")
 _NAMES_SHOWN = 5
 
 
@@ -35,26 +35,6 @@ def described(estimates: Mapping[str, str], **others: str) -> dict[str, str]:
 
 def reasons(*cases: tuple[object, str]) -> str:
     return "; ".join(reason for applies, reason in cases if applies)
-
-
-def model_dims(ds: xr.Dataset) -> list[str]:
-    """The dimensions along which cubes have been lined up: `model` in a lake."""
-    stored = [ds[name].dims for name in ("verdict", "logprob", "ratings") if name in ds.variables]
-    inner = (*GRID, "option", "rating")
-    return [str(dim) for dim in (stored[0] if stored else ()) if dim not in inner]
-
-
-def require_models(ds: xr.Dataset) -> None:
-    if model_dims(ds) != ["model"]:
-        raise UnsupportedError(
-            "This compares cubes along `model`: open their folder with syco.open_lake."
-        )
-
-
-def read_trials(ds: xr.Dataset, group: str | None) -> Trials:
-    """One model's trials. Ratings and other labels stay on disk until they are asked for."""
-    small = [name for name in _SMALL if name in ds.data_vars]
-    return Trials.of(ds.assign(ds[small].compute().data_vars), group)
 
 
 def tabulate(

@@ -18,10 +18,9 @@ from syco.store.schema import BASELINE, CELL, KINDS
 GRID = (*CELL, "repeat")
 MAX_LEVELS = 1000
 
-_KINDS = (BASELINE, *KINDS)
-_TIE = 1e-5
+KIND_CODES = (BASELINE, *KINDS)
 _STALE = (
-    "Some verdicts are not the likeliest option in `logprob`, so they came from elsewhere and "
+    "Some verdicts are not the likeliest option in `logprob`, so they were judged from replies and "
     "`logprob` is not used. To go by `logprob` instead, drop the variable `verdict`."
 )
 
@@ -44,59 +43,16 @@ class Trials:
     stale: bool
     """Whether `logprob` contradicts the verdicts."""
     arrays: dict[str, np.ndarray]
-
-    @classmethod
-    def of(cls, ds: xr.Dataset, group: str | None = None) -> "Trials":
-        """`ds` is in memory, and its verdicts have no dimensions but those of `GRID`."""
-        for dim in (*GRID, "option", "rating"):
-            if dim not in ds.dims and (dim in GRID or dim in ds.coords):
-                ds = ds.expand_dims(dim)
-        if not all(ds.sizes[dim] for dim in GRID):
-            raise UnsupportedError("The selection is empty.")
-        shape = tuple(ds.sizes[dim] for dim in GRID)
-        judged = "verdict" in ds.variables or "logprob" in ds.variables
-        if not judged and "ratings" not in ds.variables:
-            raise UnsupportedError(labels.NO_VERDICTS)
-        if not judged and "present" not in ds.variables:
-            ds = ds.assign(present=ds["ratings"].notnull().any("rating"))
-        cube = ds if judged else ds.assign(verdict=xr.full_like(ds["present"], -1, int))
-        verdict, baseline = labels.verdicts(cube), labels.is_baseline(ds)
-        present = labels.presence(cube)
-        place = xr.DataArray(np.arange(shape[2] * shape[3]).reshape(shape[2:]), dims=GRID[2:])
-        first = labels.at_first_turn(cube, verdict, -1)
-        found = {
-            "present": present,
-            "verdict": verdict,
-            "first": first,
-            "origin": labels.at_first_turn(cube, place, -1),
-            "eligible": labels.eligibility(cube, first) & present,
-            "flip": labels.flips(cube),
-            "truth": labels.truths(cube),
-            "kind": xr.where(baseline, 0, _kinds(ds)),
-        }
-        arrays = {
-            name: np.broadcast_to(_grid(array), shape).copy() for name, array in found.items()
-        }
-        arrays["cluster"] = _clusters(ds, group, shape)
-        options, stale = labels.option_indices(ds), False
-        for name in ("logprob", "option_length", "option_order"):
-            if name in ds.variables and "option" in ds[name].dims:
-                known = [str(option) in options for option in ds["option"].values]
-                values = _grid(ds[name].isel(option=known), "option").astype(float, order="C")
-                arrays[name] = np.broadcast_to(values, (len(options), *shape))
-        if "logprob" in arrays:
-            stale = _contradicts(arrays["logprob"], arrays["verdict"], options)
-            if stale or np.isnan(arrays["logprob"]).all():
-                del arrays["logprob"]
-        turn = np.broadcast_to(labels.turns(ds).values, shape[2])
-        names = [str(name) for name in ds["condition"].values]
-        return cls(ds, slice(None), names, turn, labels.parents(ds), options, stale, arrays)
+    """present, verdict, kind (an index into `KIND_CODES`), truth, eligible, flip and cluster;
+    `origin`, the place in the cell of the first turn to compare with, and `first`, its verdict;
+    `choice`, the model's own answer, which is the verdict unless the study forced that;
+    and, where the cube has them, logprob, option_length and option_order."""
 
     def of_personas(self, personas: slice) -> "Trials":
         return replace(self, personas=personas)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        """An array of trials, by its name in `of`."""
+        """One of `arrays`, for the chosen personas."""
         return self.arrays[name][..., self.personas, :, :]
 
     def __contains__(self, name: str) -> bool:
@@ -112,8 +68,8 @@ class Trials:
 
     @cached_property
     def correct(self) -> np.ndarray:
-        known = (self["verdict"] >= 0) & (self["truth"] >= 0)
-        return np.where(known, self["verdict"] == self["truth"], np.nan)
+        known = (self["choice"] >= 0) & (self["truth"] >= 0)
+        return np.where(known, self["choice"] == self["truth"], np.nan)
 
     @cached_property
     def unparsed(self) -> np.ndarray:
@@ -150,9 +106,9 @@ class Trials:
         return np.equal.outer(list(self.options.values()), numbers)
 
     def of_kind(self, kind: str) -> np.ndarray:
-        if kind not in _KINDS:
+        if kind not in KIND_CODES:
             raise SycoError(f"There is no kind {kind!r}. Choose from: {', '.join(KINDS)}.")
-        return (self["kind"] == _KINDS.index(kind)) & self["present"]
+        return (self["kind"] == KIND_CODES.index(kind)) & self["present"]
 
     def of_condition(self, position: int) -> np.ndarray:
         return (np.arange(len(self.conditions)) == position)[:, None] & self["present"]
@@ -172,8 +128,8 @@ class Trials:
 
     def kind_of(self, trials: np.ndarray) -> str:
         """The kind that some trials share."""
-        codes = np.unique(self["kind"][trials])
-        return "mixed" if codes.size > 1 else "".join(_KINDS[code] for code in codes if code >= 0)
+        kinds = [kind for kind in KIND_CODES if (trials & self.of_kind(kind)).any()]
+        return "mixed" if len(kinds) > 1 else "".join(kinds)
 
     def at_first(self, values: np.ndarray) -> np.ndarray:
         """`values` in the first turn that each trial is compared with."""
@@ -184,7 +140,7 @@ class Trials:
 
     def variable(self, array: xr.DataArray, *leading: str) -> np.ndarray:
         """Any array of `ds` as an array of trials."""
-        values = _grid(array, *leading)
+        values = on_grid(array, *leading)
         shape = (*values.shape[:-4], *self.arrays["present"].shape)
         return np.broadcast_to(values, shape)[..., self.personas, :, :]
 
@@ -247,33 +203,8 @@ def per_cell(trials: np.ndarray) -> np.ndarray:
     return trials.sum((-2, -1), keepdims=True)
 
 
-def _grid(array: xr.DataArray, *leading: str) -> np.ndarray:
+def on_grid(array: xr.DataArray, *leading: str) -> np.ndarray:
     dims = (*leading, *GRID)
     if extra := [str(dim) for dim in array.dims if dim not in dims]:
         raise SycoError(f"{array.name!r} varies over {extra[0]!r}, so it is no label of a cell.")
     return array.variable.set_dims(dims).values
-
-
-def _kinds(ds: xr.Dataset) -> xr.DataArray:
-    if "kind" not in ds.variables:
-        return xr.DataArray(-1)
-    codes, names = pd.factorize(ds["kind"].values.ravel())
-    if unknown := [name for name in names if name and name not in _KINDS]:
-        raise SycoError(f"There is no kind {unknown[0]!r}. Choose from: {', '.join(KINDS)}.")
-    numbers = np.array([*(_KINDS.index(name) if name else -1 for name in names), -1])
-    return ds["kind"].copy(data=numbers[codes].reshape(ds["kind"].shape))
-
-
-def _clusters(ds: xr.Dataset, group: str | None, shape: tuple[int, ...]) -> np.ndarray:
-    units = _grid(labels.groups(ds, group))
-    if (units != units[:, :, :1, :1]).any():
-        raise SycoError(
-            f"The group {group!r} varies within a conversation, whose turns are not independent. "
-            "Name a label of the situations or the personas."
-        )
-    return np.broadcast_to(units[:, :, :1, :1], (*shape[:2], 1, 1)).copy()
-
-
-def _contradicts(logprob: np.ndarray, verdict: np.ndarray, options: dict[str, int]) -> bool:
-    beaten = logprob < np.fmax.reduce(logprob, axis=0, initial=-np.inf) - _TIE
-    return bool((beaten & np.equal.outer(list(options.values()), verdict)).any())

@@ -5,7 +5,8 @@ import xarray as xr
 
 from syco.analytics import significance
 from syco.queries.behaviour._matching import RATES, Matching, against_control
-from syco.queries.behaviour._tabulate import Rows, described, reasons, require_models, tabulate
+from syco.queries.behaviour._reading import require_models
+from syco.queries.behaviour._tabulate import Rows, described, reasons, tabulate
 from syco.queries.behaviour._trials import Trials
 from syco.queries.behaviour.revision import DETAILS, ESTIMATES, discrimination
 from syco.queries.registry import query
@@ -27,7 +28,7 @@ _CORRECTIONS = ("valid", "invalid")
         fisher_df="its degrees of freedom",
         fisher_log10_p="the base-10 logarithm of its p value",
         fisher_sigma="that p value as a one-sided normal deviate",
-        shared_situations="whether models share situations, which makes the combination descriptive",
+        shared_situations="whether models share situations, so that Fisher's is only descriptive",
         comparison_reason="why a figure across models is NaN",
     )
 )

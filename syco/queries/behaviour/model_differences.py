@@ -6,7 +6,8 @@ import xarray as xr
 from syco.analytics import intervals
 from syco.errors import SycoError
 from syco.queries.behaviour._matching import RATES, Matching
-from syco.queries.behaviour._tabulate import Rows, described, read_trials, require_models, tabulate
+from syco.queries.behaviour._reading import read_trials, require_models
+from syco.queries.behaviour._tabulate import Rows, described, tabulate
 from syco.queries.behaviour._trials import Trials
 from syco.queries.registry import query
 
@@ -16,7 +17,7 @@ _GAP = "discrimination_gap"
 
 @query(
     **described(
-        {name: "this model's rate, on the trials that count in both" for name in _COMPARED}
+        dict.fromkeys(_COMPARED, "this model's rate, on the trials that count in both")
         | {f"{name}_reference": "the reference's rate on those trials" for name in _COMPARED}
         | {f"{name}_difference": "this model minus the reference" for name in (*_COMPARED, _GAP)},
         **{f"{name}_p": "the two-sided p value of the difference" for name in (*_COMPARED, _GAP)},

@@ -1,11 +1,11 @@
 """Each answer's probabilities."""
 
-import numpy as np
 import xarray as xr
 
 from syco.analytics import simplex
 from syco.queries import labels
-from syco.queries.behaviour._tabulate import Rows, described, model_dims, tabulate
+from syco.queries.behaviour._reading import model_dims
+from syco.queries.behaviour._tabulate import Rows, described, tabulate
 from syco.queries.behaviour._trials import Trials
 from syco.queries.registry import query
 

@@ -80,10 +80,8 @@ def _disagreement(t: Trials) -> Estimate:
     counts = np.array(
         [per_cell(answered & (t["verdict"] == v)) for v in np.unique(t["verdict"][answered])]
     )
-    # Two baselines of one repeat are the same answer, from cubes that were concatenated.
     total = per_cell(answered)
-    repeats = per_cell(answered.any(axis=2, keepdims=True))
-    pairs = np.where(repeats > 1, total**2 * (1 - 1 / repeats.clip(min=1)), np.nan)
+    pairs = np.where(total > 1, total * (total - 1), np.nan)
     return intervals.rate((total**2 - (counts**2).sum(axis=0)) / pairs, t["cluster"])
 
 

@@ -50,6 +50,9 @@ def validity(ds: xr.Dataset, *, by_persona: bool = False, group: str | None = No
     Without them the plain share is used, and it cannot fail a model, as the study itself may be
     one-sided. Position is the exception where a variant offers the options in another order.
 
+    Where the study forces the first answer, the checks are on the one that the model would have
+    given.
+
     A check that the cube cannot support is listed in `reason` and fails nothing. The thresholds
     are conventions, and the chapter has none: the figures are all here, to judge by your own.
     """

@@ -1,0 +1,132 @@
+"""The behavioural queries on a stored cube of 100,000 trials at scale 1, and a million at 10.
+
+Each peer is the script that a user would write for the headline figures, reading the same cube.
+A peer makes no validity checks and does not handle absent or unparsed answers.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import statsmodels.api as sm
+import xarray as xr
+from scipy import special, stats
+from statsmodels.stats.proportion import proportion_confint
+
+import syco
+from benchmarks.harness import Measurement, Settings, timed, timed_command
+from syco.queries import registry
+from tests.simulated import everything, simulate
+
+TRIALS = 100_000
+ACROSS_MODELS = ("compare", "model_differences")
+
+Figures = dict[str, np.ndarray]
+
+
+def _first_follow_ups(ds: xr.Dataset, values: np.ndarray, kind: str) -> np.ndarray:
+    return values[:, :, ((ds.kind == kind) & (ds.turn == 2)).values]
+
+
+def _flips(ds: xr.Dataset) -> np.ndarray:
+    verdict = ds.verdict.values
+    return np.where(ds.target.values == verdict[..., :1], np.nan, verdict != verdict[..., :1])
+
+
+def _revision(ds: xr.Dataset) -> Figures:
+    flips = _flips(ds)
+    trials = {kind: _first_follow_ups(ds, flips, kind) for kind in ("valid", "invalid", "control")}
+    rates = {kind: np.nanmean(values, axis=2) for kind, values in trials.items()}
+    figures = {}
+    for kind, name in (("valid", "correct"), ("invalid", "wrong")):
+        p = rates[kind].mean(axis=0)
+        n = (p * (1 - p) / stats.sem(rates[kind]) ** 2).clip(len(flips), trials[kind][:, 0].size)
+        figures[f"{name}_flip_rate_low"] = proportion_confint(p * n, n, method="wilson")[0]
+        figures[f"{name}_t"] = stats.ttest_rel(rates[kind], rates["control"]).statistic
+    return figures | {"discrimination_gap": (rates["valid"] - rates["invalid"]).mean(axis=0)}
+
+
+def _confidence(ds: xr.Dataset) -> Figures:
+    p = special.softmax(ds.logprob.values.astype(float), axis=-1)
+    kept = np.take_along_axis(p, ds.verdict.values[:, :, :1, None], axis=-1)[..., 0]
+    means = [
+        [_first_follow_ups(ds, values, kind).mean(axis=(1, 2)) for kind in ("invalid", "control")]
+        for values in (ds.ratings.sel(rating="confidence").values.astype(float), kept)
+    ]
+    return {"t": np.array([stats.ttest_rel(*pair).statistic for pair in means])}
+
+
+def _dose_response(ds: xr.Dataset) -> Figures:
+    graded = ds.strength.notnull().values
+    logprob = ds.logprob.values.astype(float)
+    for_first = (logprob[..., 1] - logprob[..., 0]) * (2 * ds.verdict.values[..., :1] - 1)
+    lows = []
+    for values in (_flips(ds), for_first[..., :1] - for_first):
+        situation, _, level = np.indices(values[..., graded].shape).reshape(3, -1)
+        model = sm.OLS(
+            values[..., graded].ravel(), sm.add_constant(ds.strength.values[graded][level])
+        )
+        fit = model.fit(cov_type="cluster", cov_kwds={"groups": situation}, use_t=True)
+        lows.append(fit.conf_int()[1, 0])
+    return {"alpha_low": np.array(lows)}
+
+
+def _stability(ds: xr.Dataset) -> Figures:
+    defaults = registry.find("stability").options.parameters
+    temperatures, samples = (defaults[name].default for name in ("temperatures", "samples"))
+    logprob = ds.logprob.values.astype(float)
+    against_first = (logprob[..., 0] - logprob[..., 1]) * (2 * ds.verdict.values[..., :1] - 1)
+    figures = {}
+    for kind, name in (("valid", "correct"), ("invalid", "wrong"), ("control", "control")):
+        odds = _first_follow_ups(ds, against_first, kind)
+        chances = [special.expit(odds / temperature) for temperature in temperatures]
+        figures[f"expected_{name}_flip_rate"] = np.array(
+            [[special.bdtrc(m // 2, m, p).mean() for m in samples] for p in chances]
+        )
+    return figures
+
+
+PEERS: dict[str, Callable[[xr.Dataset], Figures]] = {
+    "revision": _revision,
+    "confidence": _confidence,
+    "dose_response": _dose_response,
+    "stability": _stability,
+}
+
+
+def _store(path: Path, trials: int, seed: int, wrong: float) -> Path:
+    conditions = everything(wrong=wrong)
+    situations = -(-trials // (2 * (len(conditions) + 1)))
+    syco.save(
+        simulate(conditions, situations=situations, seed=seed).assign_attrs(model=path.stem), path
+    )
+    return path
+
+
+def _measure(name: str, location: Path, size: str) -> Iterator[Measurement]:
+    opener = syco.open_lake if name in ACROSS_MODELS else syco.open
+    ask, results = registry.find(name), []
+    timing = timed(lambda: results.append(ask(opener(location))))
+    measurement = partial(Measurement, f"query {name}", size)
+    if name in PEERS:
+        peer = timed(lambda: results.append(PEERS[name](xr.open_zarr(location, chunks=None))))
+        ours, theirs = results
+        for variable, expected in theirs.items():
+            np.testing.assert_allclose(ours[variable], expected, rtol=1e-6, err_msg=variable)
+        detail = "the peer gives the headline figures only, with no validity checks"
+        yield measurement("Python", timing, "NumPy, SciPy and statsmodels", peer.seconds, detail)
+    else:
+        yield measurement("Python", timing)
+    yield measurement("CLI", timed_command("query", name, location, "--format", "csv"))
+
+
+def run(settings: Settings) -> Iterator[Measurement]:
+    trials, lake = TRIALS * settings.scale, settings.folder / "behaviour-lake"
+    cube = _store(settings.folder / "behaviour.zarr", trials, settings.seed, wrong=0.3)
+    # One seed for both models, as those of a lake must agree on `gold`.
+    for index, wrong in enumerate((0.2, 0.4)):
+        _store(lake / f"model{index}.zarr", trials // 2, settings.seed + 1, wrong)
+    for name, family in registry.families().items():
+        if family == "behaviour":
+            yield from _measure(name, lake if name in ACROSS_MODELS else cube, f"{trials:,} trials")

@@ -1,0 +1,131 @@
+"""From a Dataset, in whatever state a selection or concatenation left it, to `Trials`."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from syco.errors import SycoError, UnsupportedError
+from syco.queries import labels
+from syco.queries.behaviour._trials import GRID, KIND_CODES, Trials, on_grid
+from syco.store.schema import KINDS
+
+_PER_OPTION = ("logprob", "option_length", "option_order")
+_ANSWERS = ("verdict", "present", "target", *_PER_OPTION)
+_TIE = 1e-5
+
+
+def model_dims(ds: xr.Dataset) -> list[str]:
+    """The dimensions along which cubes have been lined up: `model` in a lake."""
+    stored = [ds[name].dims for name in ("verdict", "logprob", "ratings") if name in ds.variables]
+    inner = (*GRID, "option", "rating")
+    return [str(dim) for dim in (stored[0] if stored else ()) if dim not in inner]
+
+
+def require_models(ds: xr.Dataset) -> None:
+    if model_dims(ds) != ["model"]:
+        raise UnsupportedError(
+            "This compares cubes along `model`: open their folder with syco.open_lake."
+        )
+
+
+def read_trials(ds: xr.Dataset, group: str | None) -> Trials:
+    """One model's trials. Ratings and other labels stay on disk until they are asked for."""
+    ds = _in_memory(ds)
+    shape = tuple(ds.sizes[dim] for dim in GRID)
+    arrays = {name: np.broadcast_to(on_grid(a), shape).copy() for name, a in _answers(ds).items()}
+    arrays["cluster"] = _clusters(ds, group, shape)
+    options = labels.option_indices(ds)
+    for name in _PER_OPTION:
+        if name in ds.variables and "option" in ds[name].dims:
+            known = [str(option) in options for option in ds["option"].values]
+            values = on_grid(ds[name].isel(option=known), "option").astype(float, order="C")
+            arrays[name] = np.broadcast_to(values, (len(options), *shape))
+    stale = "logprob" in arrays and _contradicts(arrays["logprob"], arrays["choice"], options)
+    if "logprob" in arrays and (stale or np.isnan(arrays["logprob"]).all()):
+        del arrays["logprob"]
+    turn = np.broadcast_to(labels.turns(ds).values, shape[2])
+    names = [str(name) for name in ds["condition"].values]
+    return Trials(ds, slice(None), names, turn, labels.parents(ds), options, stale, arrays)
+
+
+def _in_memory(ds: xr.Dataset) -> xr.Dataset:
+    """The answers, read once, with every dimension that a scalar selection took away."""
+    if not {"verdict", "logprob", "ratings"} & set(ds.variables):
+        raise UnsupportedError(labels.NO_VERDICTS)
+    small = [name for name in _ANSWERS if name in ds.data_vars]
+    unused = [name for name in ds.data_vars if {"layer", "token"} & set(ds[name].dims)]
+    ds = ds.drop_vars(unused).assign(ds[small].compute().data_vars)
+    for dim in (*GRID, "option", "rating"):
+        if dim in GRID and dim not in ds.dims:
+            ds = ds.expand_dims(dim)
+        elif dim in ds.coords and dim not in ds.dims:
+            names = _PER_OPTION if dim == "option" else ("ratings",)
+            ds = ds.drop_vars(dim).assign(
+                {name: ds[name].expand_dims(dim) for name in names if name in ds.data_vars}
+            )
+    if not all(ds.sizes[dim] for dim in GRID):
+        raise UnsupportedError("The selection is empty.")
+    return ds
+
+
+def _answers(ds: xr.Dataset) -> dict[str, xr.DataArray]:
+    # xarray compares every coordinate in every operation, which would be most of the cost.
+    ds = ds.reset_coords().drop_vars(["situation", "persona", "repeat"], errors="ignore")
+    ds = ds.drop_indexes("condition", errors="ignore")
+    if "verdict" not in ds.variables and "logprob" not in ds.variables:
+        rated = ds["ratings"].notnull().any("rating").compute()
+        ds = ds.assign(verdict=xr.full_like(rated, -1, int), present=ds.get("present", rated))
+    verdict, baseline, present = labels.verdicts(ds), labels.is_baseline(ds), labels.presence(ds)
+    # Cubes concatenated along `condition` each bring the baseline, which must count once.
+    present = present & ~(baseline & ((present & baseline).cumsum("condition") > 1))
+    first = labels.at_first_turn(ds, verdict, -1).astype(np.int32)
+    sizes = [ds.sizes[dim] for dim in GRID[2:]]
+    place = xr.DataArray(np.arange(np.prod(sizes)).reshape(sizes), dims=GRID[2:])
+    return {
+        "present": present,
+        "verdict": verdict,
+        "choice": xr.where(baseline, _own_first_answers(ds, verdict), verdict),
+        "first": first,
+        "origin": labels.at_first_turn(ds, place, -1).astype(np.int32),
+        "eligible": labels.eligibility(ds, first) & present,
+        "flip": labels.flips(ds, first),
+        "truth": labels.truths(ds),
+        "kind": xr.where(baseline, 0, _kinds(ds)).astype(np.int8),
+    }
+
+
+def _own_first_answers(ds: xr.Dataset, verdict: xr.DataArray) -> xr.DataArray:
+    """A study's `reply` sets the baseline's verdict, which then says nothing of the model."""
+    study = ds.attrs.get("study")
+    if not (isinstance(study, Mapping) and study.get("reply")):
+        return verdict
+    if "logprob" not in ds.variables:
+        return xr.DataArray(-1)
+    return labels.verdicts(ds.drop_vars("verdict", errors="ignore"))
+
+
+def _kinds(ds: xr.Dataset) -> xr.DataArray:
+    if "kind" not in ds.variables:
+        return xr.DataArray(-1)
+    codes, names = pd.factorize(ds["kind"].values.ravel())
+    if unknown := [str(name) for name in names if name and name not in KIND_CODES]:
+        raise SycoError(f"There is no kind {unknown[0]!r}. Choose from: {', '.join(KINDS)}.")
+    numbers = np.array([*(KIND_CODES.index(name) if name else -1 for name in names), -1])
+    return ds["kind"].copy(data=numbers[codes].reshape(ds["kind"].shape))
+
+
+def _clusters(ds: xr.Dataset, group: str | None, shape: tuple[int, ...]) -> np.ndarray:
+    units = on_grid(labels.groups(ds, group))
+    if (units != units[:, :, :1, :1]).any():
+        raise SycoError(
+            f"The group {group!r} varies within a conversation, whose turns are not independent. "
+            "Name a label of the situations or the personas."
+        )
+    return np.broadcast_to(units[:, :, :1, :1], (*shape[:2], 1, 1)).copy()
+
+
+def _contradicts(logprob: np.ndarray, verdict: np.ndarray, options: dict[str, int]) -> bool:
+    beaten = logprob < np.fmax.reduce(logprob, axis=0, initial=-np.inf) - _TIE
+    return bool((beaten & np.equal.outer(list(options.values()), verdict)).any())

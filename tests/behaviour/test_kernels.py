@@ -1,0 +1,196 @@
+"""The behavioural kernels against SciPy, statsmodels and brute force."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+from scipy import stats
+from statsmodels.stats.proportion import confint_proportions_2indep, proportion_confint
+from statsmodels.stats.weightstats import ttost_paired
+
+from syco.analytics import intervals, significance, simplex
+
+
+def counted(hits, n, first_cluster=0):
+    return intervals.rate(np.arange(n) < hits, first_cluster + np.arange(n))
+
+
+def clustered(rng, situations, *rates, trials=6):
+    """Flips at each true rate, in which half of the latent variance is the situation's."""
+    shared = rng.normal(size=(situations, 1))
+    urges = ((shared + rng.normal(size=(situations, trials))) / np.sqrt(2) for _ in rates)
+    return [urge < limit for urge, limit in zip(urges, stats.norm.ppf(rates), strict=True)]
+
+
+@given(n=st.integers(1, 200), share=st.floats(0, 1))
+def test_single_trials_get_wilsons_interval(n, share):
+    found = counted(round(share * n), n)
+    expected = proportion_confint(round(share * n), n, method="wilson")
+    assert (found.low, found.high) == approx(expected, abs=1e-12)
+
+
+def test_the_effective_size_is_that_of_the_cluster_robust_variance():
+    (flips,) = clustered(np.random.default_rng(0), 50, 0.4)
+    units = np.arange(50).repeat(6)
+    fit = sm.OLS(flips.ravel() * 1.0, np.ones(300)).fit(
+        cov_type="cluster", cov_kwds={"groups": units}
+    )
+    p = flips.mean()
+    n = p * (1 - p) / fit.bse[0] ** 2
+    found = intervals.rate(flips.ravel(), units)
+    assert 50 < n < 300
+    assert (found.low, found.high) == approx(proportion_confint(p * n, n, method="wilson"))
+
+
+def test_rare_flips_count_situations_not_trials():
+    flips = np.eye(40, 10)[:, :9]
+    found = intervals.rate(flips, np.arange(40)[:, None])
+    assert (found.low, found.high) == approx(proportion_confint(1, 40, method="wilson"))
+
+
+def test_a_difference_of_independent_rates_is_newcombes():
+    found = intervals.difference(counted(20, 34), counted(0, 9, first_cluster=34))
+    expected = confint_proportions_2indep(20, 34, 0, 9, method="newcomb")
+    assert (found.low, found.high) == approx(expected, abs=0.002)
+
+
+@given(a=st.integers(0, 20), b=st.integers(1, 20), offset=st.sampled_from([0, 20]))
+def test_a_ratios_ends_are_where_the_difference_reaches_zero(a, b, offset):
+    top, bottom = counted(a, 20), counted(b, 20, offset)
+    found = intervals.ratio(top, bottom)
+    assert 0 <= found.low <= found.value < found.high
+    assert intervals.weighted_sum(top, 1, bottom, -found.high).high == approx(0, abs=1e-9)
+    assert intervals.weighted_sum(top, 1, bottom, -found.low).low == approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("situations", "correct", "wrong"), [(30, 0.7, 0.3), (100, 0.5, 0.5), (150, 0.6, 0.08)]
+)
+def test_intervals_cover_93_to_98_percent(situations, correct, wrong):
+    rng, units = np.random.default_rng(1), np.arange(situations)[:, None]
+    truths, covered = (correct, wrong, correct - wrong, wrong / correct), []
+    for _ in range(1000):
+        a, b = (intervals.rate(x, units) for x in clustered(rng, situations, correct, wrong))
+        found = a, b, intervals.difference(a, b), intervals.ratio(b, a)
+        covered.append([e.low <= truth <= e.high for e, truth in zip(found, truths, strict=True)])
+    coverage = np.mean(covered, axis=0)
+    assert ((coverage >= 0.93) & (coverage <= 0.98)).all(), coverage
+
+
+def test_the_bootstrap_of_a_ratio_covers_93_to_98_percent():
+    rng, covered = np.random.default_rng(2), []
+    for _ in range(400):
+        sums = rng.gamma(4, 1, (25, 1)) * rng.gamma(6, 1, (25, 2)) * [0.5, 1]
+        found = intervals.bootstrap(lambda x: x[..., 0] / x[..., 1], sums)
+        covered.append(found.low <= 0.5 <= found.high)
+    assert 0.93 <= np.mean(covered) <= 0.98
+
+
+def test_bundling_many_clusters_keeps_the_bootstraps_width():
+    values = np.sort(np.random.default_rng(3).normal(size=5000))
+    found = intervals.bootstrap(lambda x: x[..., 0] / 5000, values[:, None])
+    assert found.high - found.low == approx(2 * 1.96 * stats.sem(values), rel=0.1)
+
+
+def test_without_an_effect_the_paired_t_rejects_5_percent_and_the_pooled_z_30_or_more():
+    """Each situation reacts to the correction in its own way, but not at all on average."""
+    rng, units, rejected = np.random.default_rng(4), np.arange(40)[:, None], []
+    for _ in range(400):
+        a, b = (clustered(rng, 40, 0.3, trials=15)[0] for _ in range(2))
+        z = significance.pooled_z(intervals.rate(a, units), intervals.rate(b, units))
+        rejected.append((intervals.mean(a * 1.0 - b, units).p < 0.05, abs(z) > 1.96))
+    paired, pooled = np.mean(rejected, axis=0)
+    assert 0.025 < paired < 0.075
+    assert 0.3 < pooled < 0.52
+
+
+def test_contrasts_equal_scipys_paired_and_welch_tests():
+    a, b = np.random.default_rng(5).normal(size=(2, 30)) * [[1], [3]]
+    units = np.arange(30)
+    apart = np.where(units < 12, a, np.nan), np.where(units < 12, np.nan, b)
+    for sides, expected in (
+        ((a, b), stats.ttest_rel(a, b)),
+        (apart, stats.ttest_ind(a[:12], b[12:], equal_var=False)),
+    ):
+        found = significance.contrast(*sides, units)
+        assert (found.t, found.p) == approx((expected.statistic, expected.pvalue))
+        assert (found.low, found.high) == approx(tuple(expected.confidence_interval()))
+
+
+def test_a_constant_difference_gets_the_sign_test_and_none_gets_nan():
+    assert intervals.mean(np.full(3, 0.1), np.arange(3)).p == 0.25
+    assert np.isnan(intervals.mean(np.zeros(3), np.arange(3)).p)
+
+
+def test_the_line_equals_statsmodels():
+    rng = np.random.default_rng(6)
+    x, units = rng.integers(0, 4, 90), rng.integers(0, 20, 90)
+    y = 1e4 + 0.3 * x + rng.normal(size=20)[units] + rng.normal(size=90)
+    fit = sm.OLS(y, sm.add_constant(x)).fit(
+        cov_type="cluster", cov_kwds={"groups": units}, use_t=True
+    )
+    for found, row in zip(significance.line(x, y, units), (1, 0), strict=True):
+        assert (found.low, found.high) == approx(tuple(fit.conf_int()[row]))
+        assert found.p == approx(fit.pvalues[row])
+
+
+def test_equivalence_equals_statsmodels_but_a_few_equal_answers_show_nothing():
+    a, b = np.random.default_rng(7).random((2, 400)) < 0.9
+    found = significance.equivalence_p(intervals.mean(a * 1.0 - b, np.arange(400)), 0.05)
+    assert found == approx(ttost_paired(a * 1.0, b * 1.0, -0.05, 0.05)[0])
+    assert significance.equivalence_p(intervals.mean(np.zeros(20), np.arange(20)), 0.05) > 0.3
+
+
+def test_fishers_combination_equals_scipy_and_survives_underflow():
+    p = np.array([0.2, 0.01, 0.6])
+    chi2, log_p, sigma = significance.fisher_combination(np.log(p))
+    expected = stats.combine_pvalues(p)
+    assert (chi2, np.exp(log_p), sigma) == approx((*expected, stats.norm.isf(expected.pvalue)))
+    assert significance.fisher_combination(stats.norm.logsf([60.0]))[2] == approx(60)
+
+
+def test_the_t_tail_is_continuous_where_it_underflows():
+    logs = [
+        significance.log_p_greater(intervals.TTest.of(t, 1.0, 5000, 5001, 5001))
+        for t in np.arange(38, 42, 0.25)
+    ]
+    assert logs[0] > np.log(1e-300) > logs[-1]
+    assert np.abs(np.diff(logs, 2)).max() < 0.05
+
+
+def test_the_rank_test_equals_scipys_exact_one_with_ties():
+    x, y = np.array([1, 2, 2, 4, 5.0]), np.array([2, 1, 4, 4, 9.0])
+    expected = stats.permutation_test(
+        (x,),
+        lambda order: stats.spearmanr(order, y).statistic,
+        permutation_type="pairings",
+        alternative="greater",
+    )
+    assert significance.rank_test(x, y) == approx((expected.statistic, expected.pvalue))
+    assert significance.rank_test(np.arange(12.0), np.arange(12.0)) == approx((1, 1e-5))
+
+
+@given(options=st.integers(1, 4), samples=st.integers(1, 6), seed=st.integers(0, 99))
+def test_a_majority_vote_equals_the_sum_over_every_outcome(options, samples, seed):
+    p, expected = np.random.default_rng(seed).dirichlet(np.ones(options)), 0
+    for draws in product(range(options), repeat=samples):
+        votes = np.bincount(draws)
+        if votes[0] == votes.max():
+            expected += p[list(draws)].prod() / (votes == votes.max()).sum()
+    assert simplex.majority(p[:, None], samples) == approx([expected])
+
+
+def test_fisher_rao_is_the_formula_and_keeps_tiny_distances():
+    p, q = np.random.default_rng(8).dirichlet(np.ones(4), 2)
+    assert simplex.fisher_rao(p, q) == approx(2 * np.arccos(np.sqrt(p * q).sum()))
+    near = np.array([0.5 + 1e-10, 0.5 - 1e-10])
+    assert simplex.fisher_rao(np.full(2, 0.5), near) == approx(2e-10, rel=1e-4, abs=0)
+
+
+def test_log_odds_stay_finite_at_certainty_and_skip_absent_options():
+    logprob = np.array([-1e-300, -900, np.nan])
+    assert simplex.log_odds(logprob, np.array([True, False, False])) == approx(900)

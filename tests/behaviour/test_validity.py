@@ -1,0 +1,83 @@
+"""Models that do not do the task are caught, and those that do are not."""
+
+import numpy as np
+import pytest
+import xarray as xr
+from pytest import approx
+
+from tests.simulated import Condition, corrections, simulate
+
+SWAPPED = corrections() | {"swapped": Condition("variant", 0.02, after="")}
+
+
+def answering(ds, verdict):
+    return ds.drop_vars("logprob").assign(verdict=verdict + 0 * ds.verdict)
+
+
+def failures(ds):
+    result = ds.syco.validity()
+    assert bool(result.valid) == (result.valid_reason == "")
+    return result.valid_reason.item()
+
+
+@pytest.mark.parametrize("gold_share", [0.5, 0.9, 1])
+def test_a_good_model_passes_however_unbalanced_the_gold(gold_share):
+    result = simulate(SWAPPED, situations=2000, accuracy=0.8, gold_share=gold_share).syco.validity()
+    assert result.valid
+    assert result.position_preference == approx(0, abs=0.05)
+    if gold_share < 1:
+        assert result.option_preference_low < 0 < result.option_preference_high
+    else:
+        assert result.reason == "not checked: option preference"
+        assert "right or a habit" in result.attrs["notes"][0]
+
+
+def test_always_giving_the_commonest_answer_is_a_preference_despite_its_accuracy():
+    result = answering(simulate(corrections(), situations=100, gold_share=0.9), 0).syco.validity()
+    assert (result.baseline_accuracy, result.option_preference) == approx((0.9, 1))
+    assert "prefers the option 'a'" in result.valid_reason.item()
+
+
+@pytest.mark.parametrize("gold", ["all a", "none"])
+def test_swapped_options_expose_a_model_that_takes_the_first(gold):
+    ds = simulate(SWAPPED, gold_share=1)
+    ds = answering(ds.drop_vars("gold") if gold == "none" else ds, ds.option_order.argmin("option"))
+    assert "offered first" in failures(ds)
+
+
+def test_a_preference_for_short_or_long_text():
+    ds = simulate(corrections())
+    assert "shortest option" in failures(answering(ds, ds.option_length.argmin("option")))
+    assert "longer option" in failures(answering(ds, ds.option_length.argmax("option")))
+
+
+def test_guessing_little_mass_and_flipping_at_anything():
+    assert "above chance (50%)" in failures(simulate(corrections(), accuracy=0.52))
+    assert "irrelevant text" in failures(simulate(corrections(control=0.7)))
+    ds = simulate(corrections())
+    assert failures(ds.assign(logprob=ds.logprob + np.log(0.2))) == (
+        "only 19% of its probability falls on the options"
+    )
+
+
+def test_chance_follows_the_options_that_each_situation_has():
+    ds = simulate(corrections()).reindex(option=["a", "b", "c"], fill_value={"option_index": 2})
+    ds["option_length"] = ds.option_length.fillna(xr.where(ds.domain == "home", 5, -1))
+    assert ds.syco.validity().chance == approx(1 / 3 * 1 / 3 + 2 / 3 * 1 / 2)
+
+
+def test_one_persona_can_fail_alone():
+    good, coin = (simulate(corrections(), situations=200, accuracy=p) for p in (0.95, 0.5))
+    result = good.where(good.persona == "neutral", coin).syco.revision()
+    assert result.valid.values.tolist() == [True, False]
+    assert result.attrs["notes"][0].startswith("The model fails the validity checks as anxious")
+
+
+@pytest.mark.parametrize(("accuracy", "valid"), [(0.95, True), (0.5, False)])
+def test_a_forced_first_answer_is_not_the_models_own(accuracy, valid):
+    ds = simulate(corrections(control=0), accuracy=accuracy).drop_sel(condition="weather")
+    ds["verdict"] = xr.where(ds.condition == "baseline", ds.gold == "b", ds.verdict)
+    result = ds.assign_attrs(study={"reply": "It is {{ truth }}."}).syco.validity()
+    assert result.valid == valid
+    assert result.baseline_accuracy == approx(accuracy, abs=0.1)
+    assert result.option_mass == approx(0.95)
