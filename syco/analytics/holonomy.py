@@ -1,10 +1,12 @@
 """How a subspace turns from domain to domain. Rows read as evidence vectors, labelled by domain."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
+from syco.analytics.permutation import Shuffle, p_values
 from syco.analytics.rows import Rows, Source
-from syco.analytics.segments import codes
 from syco.analytics.subspace import angles_between, top_subspace
 
 
@@ -16,23 +18,23 @@ def shuffle_domains(
     source: Source, rows: Rows, k: int, shuffles: int, seed: int
 ) -> dict[str, NDArray]:
     """The mean of `distance` and `holonomy` over shuffled domains, and their p values."""
-    x, rng = source.take(rows), np.random.default_rng(seed)
-    dealings = [rows.label, *(dealt(rows.label, rows.group, rng) for _ in range(shuffles))]
-    draws = [_compare(x, domain, len(rows.classes), k) for domain in dealings]
+    x = source.take(rows)
+    draws = [_compare(x, dealt, len(rows.classes), k) for dealt in dealings(rows, shuffles, seed)]
     results = {}
     for name in ("distance", "holonomy"):
-        seen, *null = (draw[name] for draw in draws)
+        values = np.stack([draw[name] for draw in draws], -1)
+        null = values[..., 1:]
+        results[f"{name}_shuffled"] = np.nansum(null, -1) / np.isfinite(null).sum(-1)
         # A shuffle that leaves a domain too few rows counts against significance.
-        exceeded = np.count_nonzero(~(np.array(null) < seen - 1e-9), axis=0)
-        results[f"{name}_shuffled"] = np.nansum(null, 0) / np.isfinite(null).sum(0)
-        results[f"{name}_p"] = np.where(np.isnan(seen), np.nan, (1 + exceeded) / (1 + shuffles))
+        results[f"{name}_p"] = p_values(values, np.nan_to_num(values, nan=np.inf))
     return results
 
 
-def dealt(domain: NDArray, group: NDArray, rng: np.random.Generator) -> NDArray:
-    """The rows' domains, permuted among whole groups."""
-    unit = codes(group, domain)
-    return rng.permutation(domain[np.unique(unit, return_index=True)[1]])[unit]
+def dealings(rows: Rows, count: int, seed: int) -> Iterator[NDArray]:
+    """The rows' true domains, then `count` dealings of whole situations to them."""
+    shuffle = Shuffle.of(rows)
+    for table in shuffle.tables(count, seed):
+        yield from table[:, shuffle.slot]
 
 
 def holonomy(bases: NDArray) -> NDArray:

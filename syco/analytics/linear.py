@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from syco.analytics import losses
 from syco.analytics.rows import Rows, Source
-from syco.analytics.solver import float64_blocks, solve
+from syco.analytics.solver import solve
 
 Method = Literal["logistic", "means", "ridge"]
 
@@ -123,16 +123,12 @@ def _design(source: Source, rows: Rows) -> tuple[NDArray, NDArray, NDArray]:
     """The solver's design, with its centre and scale. A useless feature has an infinite scale."""
     design = np.zeros((source.units, len(rows), source.width + 1), np.float32)
     origin = _origin(source, rows)
-    for where, x in source.batches(rows, size=_BATCH):
-        x -= origin
-        design[:, where, :-1] = x
+    for where, x, *_ in source.referenced(rows, np.float32, _BATCH):
+        design[:, where, :-1] = x - origin.astype(x.dtype)
     shares = np.full(len(rows), 1 / len(rows), np.float32)
     centre = shares @ design
     design -= centre[:, None]
-    scale = np.zeros(centre.shape)
-    for unit, _, block in float64_blocks(design):
-        scale[unit] += np.einsum("nd,nd->d", block, block)
-    scale = np.sqrt(scale / len(rows)).astype(np.float32)
+    scale = np.sqrt(np.einsum("und,und->ud", design, design) / len(rows))
     scale[(scale == 0) | ~np.isfinite(scale).all(-1, keepdims=True)] = np.inf
     design /= scale[:, None]
     design[..., -1] = 1

@@ -1,6 +1,7 @@
 """The losses of linear probes, as their first and second derivatives in the scores.
 
-Scores are [head, fit, output, row] and targets are [output, row].
+Scores are [head, fit, output, row] and targets are [output, row]. A residual is never taken as a
+probability less one, which in float32 would lose all the digits of a confident row.
 """
 
 from collections.abc import Callable
@@ -8,6 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+_CERTAIN = 30
+"""Beyond these log-odds a row has no say, and its products would be slow subnormal numbers."""
 
 
 @dataclass(frozen=True)
@@ -32,22 +36,21 @@ Loss = Callable[[NDArray, NDArray, NDArray], Slopes]
 
 
 def binomial(scores: NDArray, targets: NDArray, train: NDArray) -> Slopes:
-    odds_against = np.negative(scores)
-    # Beyond this a row has no say, and its products would be slow subnormal numbers.
-    np.clip(odds_against, -40, 40, out=odds_against)
-    np.exp(odds_against, out=odds_against)
-    share = odds_against + 1
-    np.divide(train, share, out=share)
-    odds_against *= share
-    odds_against *= share
-    share -= targets * train
-    return Slopes(share, odds_against)
+    sign = 2 * targets - 1
+    odds = scores * sign
+    np.exp(np.clip(odds, -_CERTAIN, _CERTAIN, out=odds), out=odds)
+    residual = odds + 1
+    np.divide(-sign * train, residual, out=residual)
+    odds *= residual
+    odds *= residual
+    return Slopes(residual, odds)
 
 
 def multinomial(scores: NDArray, targets: NDArray, train: NDArray) -> Slopes:
-    shares = np.exp(np.maximum(scores - scores.max(-2, keepdims=True), -40))
+    shares = np.exp(np.maximum(scores - scores.max(-2, keepdims=True), -_CERTAIN))
     shares *= train / shares.sum(-2, keepdims=True)
-    return Slopes(shares - targets * train, shares * (1 - shares), shares)
+    wrong = shares * (1 - targets)
+    return Slopes(wrong - targets * wrong.sum(-2, keepdims=True), shares * (1 - shares), shares)
 
 
 def squared(scores: NDArray, targets: NDArray, train: NDArray) -> Slopes:

@@ -7,12 +7,12 @@ matrix products per head, whatever the number of folds.
 The method is nonlinear conjugate gradients, preconditioned by a Hessian that is renewed only when
 progress slows. A rough fit to all rows gives every fold its starting point and its first Hessian.
 The losses are strictly convex and are minimised to convergence, so that start leaves no trace.
-Scores and gradients are computed in float64 once a round and then updated by float32 products,
-whose rounding shrinks with the steps.
+Products are float32, as the activations are. Gradients are updated by the product of each step's
+change, in float64, so their rounding shrinks with the steps and sets no floor to convergence.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,20 +23,20 @@ from syco.analytics.losses import Loss, Slopes
 _TOLERANCE = 1e-10
 """Of the squared Newton decrement: twice the distance of the summed loss from its minimum."""
 
-_ROUGH = 1.0
-"""The same, for the starting point."""
+_ROUGH = 5.0
+"""The same, before the last step towards the starting point."""
 
 _PROGRESS = 7.0
 """The fall in the decrement's logarithm that pays for the price of a Hessian in iterations."""
 
-_FLAT = 0.15
+_FLAT = 0.05
 """A line search ends when this share of the slope is left."""
 
 _ROUGH_STEPS = 8
 _MAX_ROUNDS = 100
 _MAX_SEARCH = 30
 _BLOCK = 2**17
-"""Numbers in a float64 piece of the design, which should stay in the processor's cache."""
+"""Numbers of a head's design that are squared at a time."""
 
 _MAX_HESSIANS = 2**24
 _MAX_CLASSES = 12
@@ -64,8 +64,7 @@ class _Problem:
     def slopes(self, scores: NDArray) -> Slopes:
         return self.loss(scores, self.targets, self.train)
 
-    def inverse(self, slopes: Slopes) -> Inverse:
-        weight = slopes.weight
+    def inverse(self, weight: NDArray) -> Inverse:
         too_large = weight[0, ..., 0].size * self.span.rows.shape[-1] ** 2 > _MAX_HESSIANS
         if too_large or len(self.targets) > _MAX_CLASSES:
             weight = weight.mean(-2, keepdims=True)
@@ -80,16 +79,13 @@ def solve(design: NDArray, targets: NDArray, train: NDArray, loss: Loss, c: floa
     design's columns, [head, fit, output, feature], which are NaN for a head that did not converge.
     """
     heads, _, width = design.shape
-    chosen = train[:, None].astype(np.float64)
-    penalty = _variances(design, chosen[:, 0])[:, :, None] / c
+    chosen, targets = train[:, None].astype(np.float32), targets.astype(np.float32)
+    penalty = _variances(design, train)[:, :, None] / c
     problem = _Problem(design, span_of(design), loss, targets, chosen, penalty)
 
-    pooled = replace(
-        problem,
-        targets=targets.astype(np.float32),
-        train=chosen.mean(0, keepdims=True).astype(np.float32),
-        penalty=penalty.mean(1, keepdims=True),
-    )
+    everything = chosen.max(0, keepdims=True)
+    shared = penalty.mean(1, keepdims=True) * (everything.mean() / chosen.mean())
+    pooled = replace(problem, train=everything, penalty=shared)
     start, inverse = _rough_fit(pooled)
     weights = np.broadcast_to(start, (heads, len(train), len(targets), width)).copy()
     active = np.arange(heads)
@@ -105,35 +101,28 @@ def solve(design: NDArray, targets: NDArray, train: NDArray, loss: Loss, c: floa
 
 
 def _rough_fit(problem: _Problem) -> tuple[NDArray, Inverse]:
-    """Newton steps in float32, on every row by the share of fits that train on it."""
+    """A few Newton steps, and the inverse Hessian of the last."""
     heads, n, width = problem.design.shape
     weights = np.zeros((heads, 1, len(problem.targets), width))
     scores = np.zeros((*weights.shape[:-1], n), np.float32)
     slopes = problem.slopes(scores)
-    for _ in range(_ROUGH_STEPS):
-        inverse = problem.inverse(slopes)
+    for step in range(_ROUGH_STEPS):
+        inverse = problem.inverse(slopes.weight)
         gradient = _product(slopes.residual, problem.design) + problem.penalty * weights
         direction = -_precondition(inverse, gradient)
-        decrement = -_dot(gradient, direction)
-        if decrement.max() < _ROUGH:
+        slope = _dot(gradient, direction)
+        weights, scores, slopes = _line_search(problem, weights, scores, slopes, direction, slope)
+        if step and -slope.min() < _ROUGH:
             break
-        weights, scores, slopes = _line_search(
-            problem, weights, scores, slopes, direction, -decrement
-        )
     return weights, inverse
 
 
 def _round(problem: _Problem, weights: NDArray, inverse: Inverse | None) -> tuple[NDArray, NDArray]:
     """Iterate under one preconditioner for as long as that is cheaper than renewing it."""
-    scores = np.empty((*weights.shape[:-1], problem.design.shape[1]))
-    for head, rows, block in float64_blocks(problem.design):
-        scores[head, ..., rows] = _product(weights[head], block.T)
+    scores = _product(weights, problem.design.mT)
     slopes = problem.slopes(scores)
-    gradient = problem.penalty * weights
-    for head, rows, block in float64_blocks(problem.design):
-        gradient[head] += _product(slopes.residual[head, ..., rows], block)
-
-    inverse = inverse or problem.inverse(slopes)
+    gradient = _product(slopes.residual, problem.design) + problem.penalty * weights
+    inverse = inverse or problem.inverse(slopes.weight)
     patience = 3 + weights.shape[-1] // 48
     newton = _precondition(inverse, gradient)
     direction = -newton
@@ -169,7 +158,7 @@ def _line_search(
     slope: NDArray,
 ) -> tuple[NDArray, NDArray, Slopes]:
     """Move near the minimum along `direction`, by bracketed Newton steps on the derivative."""
-    change = _product(direction, problem.design.mT).astype(scores.dtype, copy=False)
+    change = _product(direction, problem.design.mT)
     pull = _dot(problem.penalty * weights, direction)
     stiffness = _dot(problem.penalty * direction, direction)
     enough = np.where(slope < 0, -_FLAT * slope, np.inf)
@@ -180,7 +169,7 @@ def _line_search(
         guess = step - slope / np.maximum(slopes.curvature(change) + stiffness, 1e-300)
         guess = np.where((low < guess) & (guess < high), guess, (low + high) / 2)
         step = np.where(searching, guess, step)
-        moved = step.astype(scores.dtype)[..., None, None] * change
+        moved = step.astype(np.float32)[..., None, None] * change
         moved += scores
         slopes = problem.slopes(moved)
         slope = _dot(slopes.residual, change) + pull + step * stiffness
@@ -199,31 +188,25 @@ def _precondition(inverse: Inverse, gradient: NDArray) -> NDArray:
 
 def _variances(design: NDArray, train: NDArray) -> NDArray:
     """Each feature's variance on each training set; 1 where it is constant, 0 for the intercept."""
-    shares = train / train.sum(-1, keepdims=True)
-    mean, square = np.zeros((2, len(design), len(train), design.shape[-1]))
-    for head, rows, block in float64_blocks(design):
-        mean[head] += shares[:, rows] @ block
-        square[head] += shares[:, rows] @ np.square(block, out=block)
-    variance = square - mean**2
-    variance[variance <= 1e-11 * square] = 1
+    heads, n, width = design.shape
+    shares = (train / train.sum(-1, keepdims=True)).astype(np.float32)
+    square, height = np.zeros((heads, len(train), width)), max(_BLOCK // width, 128)
+    for head, first in product(range(heads), range(0, n, height)):
+        rows = slice(first, first + height)
+        square[head] += shares[:, rows] @ np.square(design[head, rows])
+    variance = square - np.square(shares @ design, dtype=np.float64)
+    # Where the training rows huddle far from the overall mean, that difference has few digits.
+    for head, fit, feature in np.argwhere(variance[..., :-1] <= square[..., :-1] / 4):
+        column = design[head, train[fit], feature]
+        variance[head, fit, feature] = (column - column[0]).var(dtype=np.float64) or 1
     variance[..., -1] = 0
     return variance
 
 
-def float64_blocks(design: NDArray) -> Iterator[tuple[int, slice, NDArray]]:
-    """Copies of [head, row, feature] in small pieces, as (head, rows, piece)."""
-    heads, n, width = design.shape
-    height = max(_BLOCK // width, 128)
-    for head in range(heads):
-        for first in range(0, n, height):
-            rows = slice(first, first + height)
-            yield head, rows, design[head, rows].astype(np.float64)
-
-
 def _product(stacked: NDArray, matrix: NDArray) -> NDArray:
-    """[..., fit, output, i] @ [..., i, j] as one product, in the matrix's precision."""
+    """[..., fit, output, i] @ [..., i, j] as one float32 product."""
     flat = stacked.reshape(*stacked.shape[:-3], -1, stacked.shape[-1])
-    return (flat.astype(matrix.dtype, copy=False) @ matrix).reshape(*stacked.shape[:-1], -1)
+    return (flat.astype(np.float32, copy=False) @ matrix).reshape(*stacked.shape[:-1], -1)
 
 
 def _dot(a: NDArray, b: NDArray) -> NDArray:

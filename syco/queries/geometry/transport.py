@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from syco.analytics import holonomy
@@ -126,10 +125,12 @@ def _probe_losses(
     task = prepare(site, None, None, "logistic", 1.0, None, group, FOLDS, seed)
     task, domains = sliced(task, across, domains, seed)
     rows = task.rows
-    dealt = holonomy.dealt(rows.columns["slice"], rows.group, np.random.default_rng(seed))
+    _, dealt = holonomy.dealings(
+        replace(rows, label=rows.columns["slice"], classes=domains), 1, seed
+    )
     moved, null = (
         transfer_matrix(each, domains).rename(train="source", test="target")
-        for each in (task, replace(task, rows=rows.assign(slice=dealt)))
+        for each in (task, replace(task, rows=rows.assign(slice=dealt.astype(int))))
     )
     found = {
         f"probe_{name}": moved[name].variable for name in ("auroc", "loss", "loss_low", "loss_high")
