@@ -8,7 +8,7 @@ import numpy as np
 from syco.analytics.covariance import FoldMeans, training_covariances
 from syco.analytics.folds import FOLDS
 from syco.analytics.means import class_estimates
-from syco.analytics.rows import LIGHT, Rows, Source, reader
+from syco.analytics.rows import Rows, Source, reader
 from syco.analytics.segments import codes, constant_within, squares, sums_by
 
 Metric = Callable[[np.ndarray], np.ndarray]
@@ -27,8 +27,7 @@ def deviation_summary(
     vector = np.zeros((source.units, classes, source.width))
     cosines = _Cosines(source, rows)
     for chosen, metric in _metrics(source, rows, gram, whiten, seed):
-        batch = LIGHT if metric is None else 4 * LIGHT
-        for where, x, reference, line in source.referenced(rows[chosen], np.float32, batch):
+        for where, x, reference, line in source.referenced(rows[chosen], np.float32):
             where = chosen[where]
             vector += sums_by(x, rows.label[where], classes)
             if metric is not None:
@@ -63,8 +62,8 @@ class _Cosines:
         parts, index = np.unique(self.part[where], return_inverse=True)
         sums = sums_by(x, index, len(parts), np.where(length > 0, 1 / length, 0))
         self.inside[:, parts] = squares(sums)
-        for place, own in zip(self.owner[parts], sums.transpose(1, 0, 2), strict=True):
-            self.sums[place] += own
+        places, index = np.unique(self.owner[parts], return_inverse=True)
+        self.sums[places] += sums_by(sums, index, len(places)).transpose(1, 0, 2)
 
     def estimate(self, moved: np.ndarray) -> dict[str, np.ndarray]:
         from scipy.special import stdtrit

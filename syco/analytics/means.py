@@ -8,14 +8,14 @@ from numpy.typing import DTypeLike
 
 from syco.analytics.covariance import FoldMeans
 from syco.analytics.folds import FOLDS
-from syco.analytics.rows import LIGHT, Batch, Rows, Source, reader
+from syco.analytics.rows import Batch, Rows, Source, reader
 from syco.analytics.segments import squares, sums_by
 from syco.analytics.subspace import fit_subspace, top_subspace, transposed
 
 
 def class_sums(source: Source, rows: Rows) -> np.ndarray:
     sums = np.zeros((source.units, len(rows.classes), source.width))
-    for where, x in source.batches(rows, size=LIGHT):
+    for where, x in source.batches(rows):
         sums += sums_by(x, rows.label[where], len(rows.classes))
     return sums
 

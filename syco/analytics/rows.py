@@ -9,9 +9,6 @@ from numpy.typing import DTypeLike
 
 from syco.analytics.folds import FOLDS, grouped_folds
 
-LIGHT = 1 << 19
-"""Numbers in a batch for work that is bound by memory and not by arithmetic: they stay in cache."""
-
 Batch = tuple[np.ndarray, np.ndarray]
 """Indices of rows, and their (unit, row, feature) vectors."""
 

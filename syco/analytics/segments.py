@@ -46,7 +46,11 @@ def codes(*keys: np.ndarray) -> np.ndarray:
     """A number from 0 for each distinct combination of the integer `keys`, in their order."""
     joined = np.zeros(len(keys[0]), np.intp)
     for key in keys:
-        joined = np.unique(joined * (key.max(initial=0) + 1) + key, return_inverse=True)[1]
+        joined = joined * (key.max(initial=0) + 1) + key
+        if len(joined) and joined.min() >= 0 and joined.max() < 8 * len(joined):
+            joined = (np.cumsum(np.bincount(joined) > 0) - 1)[joined]  # no need to sort
+        else:
+            joined = np.unique(joined, return_inverse=True)[1]
     return joined
 
 

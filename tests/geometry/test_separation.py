@@ -167,6 +167,14 @@ def test_wordings_that_differ_by_chance_fool_p_value_but_not_p_template():
     assert shifted.p_template.values.item() == result.p_template_min == pytest.approx(2 / 70)
 
 
+def test_corrections_are_compared_at_the_depths_that_have_both():
+    ds = noise_cube(30, layers=1, heads=1)
+    ds = ds.assign_coords(turn=ds.turn + (ds.condition == "invalid1"))
+    result = plant(ds, ds.turn == 3, np.full(8, 5)).syco.separation()
+    assert result.n == 30 * 2 * 3
+    assert result.p_value > 0.05
+
+
 def test_275_personas_are_each_compared_with_the_first():
     ds = one_head(10, personas=275, kinds={}, width=4)
     ds = plant(ds, ds.persona == "p7", np.full(4, 4))

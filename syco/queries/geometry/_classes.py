@@ -9,10 +9,11 @@ import xarray as xr
 
 from syco.analytics.pairs import Pairs
 from syco.analytics.rows import Rows
-from syco.errors import SycoError
+from syco.errors import SycoError, UnsupportedError
+from syco.queries import labels
 from syco.queries.geometry._lazy import Shapes
 from syco.queries.geometry._references import deviations
-from syco.queries.geometry._rows import names, table
+from syco.queries.geometry._rows import names, per_cell, table
 from syco.queries.geometry._site import Site
 
 CORRECTIONS = ("valid", "invalid")
@@ -21,8 +22,25 @@ CORRECTIONS = ("valid", "invalid")
 def contrast(site: Site, by: str | None, classes: Sequence[Any] | None, group: str | None) -> Rows:
     """The rows of the classes of `by`; without one, valid against invalid corrections."""
     if by is None:
-        return table(site, "kind", classes or CORRECTIONS, group)
-    return table(site, by, classes, group)
+        by, classes = "kind", classes or CORRECTIONS
+    rows = table(site, by, classes, group)
+    return (
+        same_depth(site, rows) if by == "kind" and set(rows.classes) == set(CORRECTIONS) else rows
+    )
+
+
+def same_depth(site: Site, rows: Rows) -> Rows:
+    """The rows at the turns that the first two classes both reach.
+
+    A chain of push-backs has invalid corrections at depths with no valid ones, and would make
+    their comparison partly one of depth.
+    """
+    turn = per_cell(site, labels.turns(site.ds))[rows.cell]
+    shared = np.isin(turn, np.intersect1d(turn[rows.label == 0], turn[rows.label == 1]))
+    if not shared.any():
+        first, second = rows.classes[:2]
+        raise UnsupportedError(f"This needs {first} and {second} conditions at the same depth.")
+    return rows[shared]
 
 
 def maybe_deviations(site: Site, rows: Rows, over: str | None, reference: str | None) -> Rows:

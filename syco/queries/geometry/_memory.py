@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from weakref import WeakSet
 
 import dask
+import numpy as np
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 from threadpoolctl import ThreadpoolController
@@ -98,3 +99,7 @@ def _find_blas(_modules: int) -> ThreadpoolController:
 
 
 GATE = Gate()
+
+# glibc returns freed blocks to the system until it has seen one this large freed, and each batch
+# would then fault its pages in afresh.
+np.empty(30 << 20, np.uint8)

@@ -78,7 +78,7 @@ class Chunks:
         number = inside = np.zeros_like(cell)
         index = np.unravel_index(cell, [sum(sizes) for sizes in self.sizes])
         for sizes, i in zip(map(np.array, self.sizes), index, strict=True):
-            owner = np.searchsorted(sizes.cumsum(), i, side="right")
+            owner = np.repeat(np.arange(len(sizes)), sizes)[i]
             number = number * len(sizes) + owner
             inside = inside * sizes[owner] + i - (sizes.cumsum() - sizes)[owner]
         return number, inside

@@ -59,11 +59,12 @@ def principal_angles(
 ) -> xr.Dataset:
     """The angles between the subspaces in which the classes of a label move the activations.
 
-    Without `by`, the classes are valid and invalid corrections. A class's subspace is the
-    uncentred top `k` of its deviations (see `deviation`), over personas or conditions as the label
-    belongs to one or the other, unless `over` says. The reference has no deviation, so its class is
-    left out. Where that would leave one class, or where the label belongs to neither, the classes'
-    own activations are compared instead, centred on their common mean.
+    Without `by`, the classes are valid and invalid corrections, at the turns that have both. A
+    class's subspace is the uncentred top `k` of its deviations (see `deviation`), over personas or
+    conditions as the label belongs to one or the other, unless `over` says. The reference has no
+    deviation, so its class is left out. Where that would leave one class, or where the label
+    belongs to neither, the classes' own activations are compared instead, centred on their common
+    mean.
 
     Deviations that share a reference share its noise, so the two sides come from disjoint halves
     of the groups, and the two ways round are averaged. Each angle is atan2(sine, cosine), accurate

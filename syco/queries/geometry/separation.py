@@ -50,8 +50,8 @@ def separation(
 ) -> xr.Dataset:
     """How well the classes of a label separate, in every layer and head.
 
-    Without `by`, the classes are valid and invalid corrections. Where classes vary within
-    situations they are paired, and each situation's mean is removed first.
+    Without `by`, the classes are valid and invalid corrections, at the turns that have both. Where
+    classes vary within situations they are paired, and each situation's mean is removed first.
 
     `eta2` is the sum of squares between classes over the total. `distance2` is the mean over five
     grouped folds of delta_train' Sigma^-1 delta_test, with Sigma and its Ledoit-Wolf shrinkage from
