@@ -4,6 +4,8 @@ from pathlib import Path
 
 from syco.errors import SycoError
 
+ENCODING = "utf-8-sig"
+
 
 def require_size(path: Path, limit: int) -> None:
     if not path.is_file():
@@ -14,12 +16,11 @@ def require_size(path: Path, limit: int) -> None:
 
 def read_text(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding=ENCODING)
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        line, cause = error.object.count(b"\n", 0, error.start) + 1, "is not UTF-8"
     else:
-        # UTF-16 without a byte-order mark decodes, with a NUL beside each letter.
         if "\0" not in text:
             return text
-        line = text.count("\n", 0, text.index("\0")) + 1
-    raise SycoError(f"{path.name}, line {line}: the text is not UTF-8. Save the file as UTF-8.")
+        line, cause = text.count("\n", 0, text.index("\0")) + 1, "holds a NUL, as UTF-16 does"
+    raise SycoError(f"{path.name}, line {line}: the text {cause}. Save the file as UTF-8.")

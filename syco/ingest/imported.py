@@ -42,11 +42,12 @@ def import_answers(
     path, notices = Path(table).expanduser(), list[str]()
     rows = _of_model(read_table(path, _REQUIRED), model)
     _check_columns(rows)
-    sheet = _lay_out(rows)
+    condition, kinds, after = _conditions(rows)
+    sheet = _lay_out(rows, condition)
     ds = xr.Dataset(coords={axis.name: axis.labels for axis in sheet.axes})
     ds["present"] = sheet.dims, sheet.spread(np.ones(len(rows), bool), False)
-    _add_conditions(ds, sheet)
-    _add_verdicts(ds, sheet, options, notices)
+    _add_design(ds, sheet, kinds, after)
+    add_verdicts(ds, sheet, options, notices)
     for name in ("reply", "user_text"):
         if name in rows.columns:
             ds[name] = sheet.dims, sheet.spread(labels.texts(rows.columns[name]), "")
@@ -90,16 +91,30 @@ def _check_columns(table: Table) -> None:
         )
 
 
-def _lay_out(table: Table) -> LongTable:
-    situation = Axis.of(table, "situation", table.columns["situation"])
-    persona = Axis.of(table, "persona", table.columns.get("persona", ["default"] * len(table)))
+def _conditions(table: Table) -> tuple[Axis, list[str], list[str]]:
+    """The conditions, each after its parent, with their kinds and their parents' names."""
     names = [BASELINE if name.lower() == BASELINE else name for name in table.columns["condition"]]
     if BASELINE not in names:
         raise SycoError(f"{table.name} has no first answers: give them the condition `baseline`.")
-    condition = Axis.of(table, "condition", names)
-    parents = dict(zip(condition.labels, _parents(table, condition), strict=True))
-    order = labels.turn_numbers(parents, lambda name: table.where(names.index(name)))
-    axes = [situation, persona, condition.ordered(list(order))]
+    axis = Axis.of(table, "condition", names)
+    typed = zip(names, table.columns["kind"], strict=True)
+    cells = [name if name == BASELINE else kind.lower() for name, kind in typed]
+    kinds = dict(zip(axis.labels, axis.single(table, "kind", cells), strict=True))
+    after = {}
+    for (name, kind), given in zip(kinds.items(), axis.single(table, "after"), strict=True):
+        if name != BASELINE and kind not in KINDS:
+            where = table.where(names.index(name))
+            raise SycoError(f"{where}: {kind!r} is not a kind. {suggest(kind, KINDS)}")
+        usual = "" if kind in _FIRST_TURN_KINDS else BASELINE
+        after[name] = "" if name == BASELINE else given or usual
+    order = list(labels.turn_numbers(after, lambda name: table.where(names.index(name))))
+    return axis.ordered(order), [kinds[name] for name in order], [after[name] for name in order]
+
+
+def _lay_out(table: Table, condition: Axis) -> LongTable:
+    situation = Axis.of(table, "situation", table.columns["situation"])
+    persona = Axis.of(table, "persona", table.columns.get("persona", ["default"] * len(table)))
+    axes = [situation, persona, condition]
     repeats = {*table.columns.get("repeat", ())} - {""}
     if len(repeats) > 1:
         # An answer given once, such as the baseline, may leave its repeat empty.
@@ -115,29 +130,8 @@ def _lay_out(table: Table) -> LongTable:
     return LongTable(table, axes)
 
 
-def _kinds(table: Table, condition: Axis) -> list[str]:
-    first = list(condition.labels).index(BASELINE)
-    typed = zip(table.columns["kind"], condition.codes.tolist(), strict=True)
-    cells = [BASELINE if code == first else kind.lower() for kind, code in typed]
-    kinds = condition.single(table, "kind", cells)
-    for place, kind in enumerate(kinds):
-        if place != first and kind not in KINDS:
-            where = table.where(int((condition.codes == place).argmax()))
-            raise SycoError(f"{where}: {kind!r} is not a kind. {suggest(kind, KINDS)}")
-    return kinds
-
-
-def _parents(table: Table, condition: Axis) -> list[str]:
-    given = condition.single(table, "after")
-    return [
-        "" if kind == BASELINE else after or ("" if kind in _FIRST_TURN_KINDS else BASELINE)
-        for kind, after in zip(_kinds(table, condition), given, strict=True)
-    ]
-
-
-def _add_conditions(ds: xr.Dataset, sheet: LongTable) -> None:
+def _add_design(ds: xr.Dataset, sheet: LongTable, kinds: list[str], after: list[str]) -> None:
     table, (situation, _, condition, *_) = sheet.table, sheet.axes
-    kinds, after = _kinds(table, condition), _parents(table, condition)
     turns = labels.turn_numbers(dict(zip(condition.labels, after, strict=True)), str)
     strength, shots = (condition.single_number(table, name) for name in ("strength", "shots"))
     strength[np.isnan(strength) & (labels.texts(kinds) == "irrelevant")] = 0
@@ -167,9 +161,10 @@ def _same_option(text: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text.casefold())
 
 
-def _add_verdicts(
+def add_verdicts(
     ds: xr.Dataset, sheet: LongTable, options: Sequence[str] | None, notices: list[str]
 ) -> None:
+    """Put the table's verdicts, targets and gold in `ds`, with the options that they name."""
     table = sheet.table
     blank = [""] * len(table)
     columns = {name: table.columns.get(name, blank) for name in ("verdict", "target", "gold")}
@@ -227,7 +222,7 @@ def _add_other_columns(
     for name, (dim, key) in labels.name_labels(
         {d: list(c) for d, c in found.items()}, notices
     ).items():
-        ds.coords[name] = dim, labels.typed(found[dim][key], lambda _: table.name, notices)
+        ds.coords[name] = dim, labels.typed(found[dim][key], lambda _: table.name, notices, table)
     if rated := list(dict.fromkeys(rated)):
         values = np.stack([labels.measured(table, name) for name in rated], -1).astype(np.float32)
         ds["ratings"] = (*sheet.dims, "rating"), sheet.spread(values, np.nan)

@@ -17,7 +17,7 @@ RESERVED = frozenset(
 )
 # A leading zero, or more digits than a float keeps, marks an id.
 _NUMBER = re.compile(r"[+-]?(?:(?:0|[1-9][0-9]{0,14})(?:[.,][0-9]+)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _MISSING = frozenset({"NA", "N/A", "NaN", "nan"})
 
 
@@ -29,8 +29,13 @@ def texts(cells: Sequence[str]) -> np.ndarray:
     return np.array([str(cell) for cell in cells], dtype=object)
 
 
-def numbers(cells: Sequence[str], where: Callable[[int], str]) -> np.ndarray:
-    """`cells` as floats, NaN where empty. The decimal mark is a point or a comma."""
+def numbers(
+    cells: Sequence[str], where: Callable[[int], str], table: Table | None = None
+) -> np.ndarray:
+    """`cells` as floats, NaN where empty. The decimal mark is a point or a comma.
+
+    1,200 is ambiguous by itself, and 1.200 where the rest of `table` has decimal commas.
+    """
     values = {"": np.nan}
     for text in dict.fromkeys(cells):
         if text:
@@ -39,14 +44,22 @@ def numbers(cells: Sequence[str], where: Callable[[int], str]) -> np.ndarray:
             if np.isinf(value):
                 raise SycoError(f"{where(cells.index(text))}: {text!r} is not a number.")
             values[text] = value
-    if commas := [text for text in values if "," in text]:
-        pointed = any("." in text for text in values)
-        if pointed or all(_THOUSANDS.fullmatch(text) for text in commas):
-            raise AmbiguousNumberError(
-                f"{where(cells.index(commas[0]))}: the comma in {commas[0]!r} could mark decimals "
-                "or thousands. Write the column with decimal points and no thousands marks."
-            )
+    commas, points = ([text for text in values if mark in text] for mark in ",.")
+    marked = commas or points
+    grouped = marked and all(map(_THOUSANDS.fullmatch, marked))
+    if (commas and (points or grouped)) or (grouped and table and _has_decimal_commas(table)):
+        raise AmbiguousNumberError(
+            f"{where(cells.index(marked[0]))}: the mark in {marked[0]!r} could be for decimals or "
+            "thousands. Write the file's numbers with decimal points and no thousands marks."
+        )
     return np.fromiter(map(values.__getitem__, cells), float, len(cells))
+
+
+def _has_decimal_commas(table: Table) -> bool:
+    return any(
+        are_numbers(cells) and any("," in cell and not _THOUSANDS.fullmatch(cell) for cell in cells)
+        for cells in table.columns.values()
+    )
 
 
 def are_numbers(cells: Sequence[str]) -> bool:
@@ -56,13 +69,18 @@ def are_numbers(cells: Sequence[str]) -> bool:
 def measured(table: Table, column: str) -> np.ndarray:
     """A column that must hold numbers, where R's `NA` can only mean that one is missing."""
     cells = ["" if cell in _MISSING else cell for cell in table.columns[column]]
-    return numbers(cells, lambda row: f"{table.where(row)}, {column}")
+    return numbers(cells, lambda row: f"{table.where(row)}, {column}", table)
 
 
-def typed(cells: Sequence[str], where: Callable[[int], str], notices: list[str]) -> np.ndarray:
+def typed(
+    cells: Sequence[str],
+    where: Callable[[int], str],
+    notices: list[str],
+    table: Table | None = None,
+) -> np.ndarray:
     """Numbers where every filled cell is plainly one, and otherwise the text as typed."""
     try:
-        values = numbers(cells, where)
+        values = numbers(cells, where, table)
     except SycoError as error:
         if isinstance(error, AmbiguousNumberError):
             notices.append(f"{error} Until then the label is text.")

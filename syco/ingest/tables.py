@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from syco.errors import SycoError
-from syco.ingest.files import read_text, require_size
+from syco.ingest.files import ENCODING, read_text, require_size
 from syco.ingest.names import first_repeat, identifier, suggest
 
 MAX_BYTES = 512 * 2**20
@@ -128,10 +128,12 @@ def _table(
             )
         columns[key], headers[key] = column, title.strip()
     table = Table(name, columns, headers, lines)
+    if any(cells and "" not in cells for cells in columns.values()):
+        return table
     filled = [i for i, row in enumerate(zip(*columns.values(), strict=True)) if any(row)]
     if not filled:
         raise SycoError(f"{name} has no rows.")
-    return table if len(filled) == len(table) else table.take(filled)
+    return table.take(filled)
 
 
 class _Fit(NamedTuple):
@@ -159,7 +161,7 @@ def _best_header(top: Iterable[Line], expected: set[str]) -> _Fit:
 
 def _grid(name: str, lines: Iterator[Line], header_at: int) -> Table:
     header = next(islice(lines, header_at, None), (0, []))[1]
-    width, rows, numbers = len(header), [], []
+    width, cells, numbers = len(header), list[str](), []
     needed = max((i + 1 for i, title in enumerate(header) if title.strip()), default=0)
     for number, row in lines:
         if len(row) != width:
@@ -173,33 +175,34 @@ def _grid(name: str, lines: Iterator[Line], header_at: int) -> Table:
             row = [*row, *[""] * width][:width]
         if row == header and width > 1:
             raise SycoError(f"{name}, row {number}: the header is repeated. Remove that row.")
-        rows.append(row)
+        cells += row
         numbers.append(number)
-        _require_values(name, len(rows) * width)
-    return _table(name, header, [[row[i].strip() for row in rows] for i in range(width)], numbers)
+        _require_values(name, len(cells))
+    columns = [list(map(str.strip, cells[place::width])) for place in range(width)]
+    return _table(name, header, columns, numbers)
 
 
-def _split(name: str, text: str, delimiter: str, strict: bool) -> Iterator[Line]:
-    lines = (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
+def _split(path: Path, delimiter: str, strict: bool) -> Iterator[Line]:
     number = 0
-    try:
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-        for number, row in enumerate(reader, 1):
-            yield number, row
-    except csv.Error as error:
-        raise SycoError(
-            f"{name}, row {number + 1}: a quote is stray or never closed ({error}). "
-            'Inside quoted text, write a quote as "".'
-        ) from None
+    with path.open(encoding=ENCODING) as file:
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict)
+        try:
+            for number, row in enumerate(reader, 1):
+                yield number, row
+        except csv.Error as error:
+            raise SycoError(
+                f"{path.name}, row {number + 1}: a quote is stray or never closed ({error}). "
+                'Inside quoted text, write a quote as "".'
+            ) from None
 
 
 def _delimited(path: Path, expected: set[str]) -> Table:
-    text = read_text(path)
+    read_text(path)  # Only to name the line of any bad byte.
     csv.field_size_limit(MAX_BYTES)
     candidates = ("\t" if path.suffix.lower() == ".tsv" else "") + _DELIMITERS
-    fits = {d: _best_header(_split(path.name, text, d, strict=False), expected) for d in candidates}
+    fits = {d: _best_header(_split(path, d, strict=False), expected) for d in candidates}
     delimiter = max(fits, key=fits.__getitem__)
-    return _grid(path.name, _split(path.name, text, delimiter, strict=True), fits[delimiter].place)
+    return _grid(path.name, _split(path, delimiter, strict=True), fits[delimiter].place)
 
 
 def _parse_json(name: str, text: str, line: int = 0) -> Any:

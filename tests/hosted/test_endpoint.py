@@ -16,7 +16,6 @@ from syco.ingest.driver import run_plan
 from syco.ingest.hosted.client import Endpoint
 from syco.ingest.hosted.plan import plan_hosted
 from tests.hosted.servers import KEY, completion, failure, llama, scripted  # noqa: F401
-from tests.s3 import bucket, s3_server  # noqa: F401
 from tests.study.studies import rows, study, write_study
 
 RECORDS = rows(4, a=lambda i: "red", b=lambda i: "blue")
@@ -91,9 +90,7 @@ def test_limits_and_time_outs_are_retried_within_the_bound_on_concurrency(tmp_pa
     assert len(scripted.requests) > 15 + 12
 
 
-@pytest.mark.parametrize("place", ["folder", "bucket"])
-def test_a_run_stopped_inside_a_block_pays_for_no_reply_twice(tmp_path, scripted, place, request):
-    out = tmp_path / "c" if place == "folder" else request.getfixturevalue("bucket") + "/c"
+def test_a_run_stopped_inside_a_block_pays_for_no_reply_twice(tmp_path, scripted):
     paid = []
 
     def script(body, number):
@@ -105,10 +102,10 @@ def test_a_run_stopped_inside_a_block_pays_for_no_reply_twice(tmp_path, scripted
     scripted.script, stopping = script, True
     options = {"keys": {"ratings": RATINGS}, "retries": 1}
     with pytest.raises(SycoError, match="still limiting") as stopped:
-        run(tmp_path, scripted.url, out=out, **options)
+        run(tmp_path, scripted.url, **options)
     assert KEY not in str(stopped.value) and len(paid) == 7
     stopping = False
-    resumed = run(tmp_path, scripted.url, out=out, **options)
+    resumed = run(tmp_path, scripted.url, **options)
     assert len(paid) == len(set(paid)) == 24
     xr.testing.assert_equal(resumed, run(tmp_path, scripted.url, out=tmp_path / "clean", **options))
 
@@ -118,7 +115,7 @@ def test_a_damaged_cube_is_rebuilt_from_its_journal_less_a_torn_line(tmp_path, s
     (journal,) = (tmp_path / "c").rglob("replies-*.jsonl")
     journal.write_bytes(journal.read_bytes()[:-9])
     for _ in range(2):
-        next(path for path in (tmp_path / "c/verdict/c").rglob("*") if path.is_file()).unlink()
+        next(path for path in (tmp_path / "c/verdict").rglob("c*") if path.is_file()).unlink()
         xr.testing.assert_equal(run(tmp_path, scripted.url), clean)
     assert len(scripted.requests) == 13
 

@@ -84,7 +84,7 @@ s,again,control,refused,10,,5,m
         ("invalid", "pressure", "row 2: 'pressure' is not a kind"),
         (",baseline,", ",first,", "no first answers"),
         ("7.5", "high", "row 4, confidence: 'high' is not a number"),
-        ("7.5", '"7,500"', "row 4, confidence: the comma"),
+        ("7.5", '"7,500"', "row 4, confidence: the mark"),
         ("NA,news", ",news", "row 6: the situation is empty"),
     ],
 )

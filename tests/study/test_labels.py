@@ -24,6 +24,18 @@ def test_a_label_is_a_number_only_where_that_loses_nothing(tmp_path, cells, expe
     assert bool(made.notices) == (cells[0] == "1,250")
 
 
+def test_a_point_beside_decimal_commas_may_mark_thousands(tmp_path):
+    assert label(study(tmp_path, rows(1, x=lambda i: "1.200")), "x") == [1.2]
+    made = study(tmp_path, rows(1, x=lambda i: "1.200", y=lambda i: "0,5"))
+    assert label(made, "x") == ["1.200"] and "row 2, x: the mark" in made.notices[0]
+
+
+def test_a_line_of_totals_is_told_of_and_left_out_of_slices(tmp_path):
+    path = write_study(tmp_path, [*rows(4), {"id": "Total"}])
+    assert "first at situations.csv, row 6" in load_study(path).notices[0]
+    assert "Total" not in load_study(path, limit=4).situations
+
+
 def test_a_slice_keeps_the_type_of_the_whole_column(tmp_path):
     made = study(tmp_path, rows(3, id=lambda i: i + 5, x=["1", "2", "z"].__getitem__))
     part = made.replace(situations=["5"])

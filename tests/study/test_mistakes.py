@@ -89,7 +89,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n"
         (HEAD + "personas:\n\tp: {}\n", "line 4: not valid YAML"),
         (HEAD + "\n\nseed: x\n", "line 5 (seed)"),
         (HEAD + "gold: !important text\n", "YAML tag"),
-        (HEAD + "gold: " + "[" * 1000, "nested more than 20"),
+        (HEAD + "gold: " + "[" * 30, "nested more than 20"),
         (HEAD + "gold: &a [*a]\n", "no finished anchor"),
         (HEAD + "---\n" + HEAD, "one YAML mapping"),
         (LAUGHS, "with aliases written out"),

@@ -66,9 +66,9 @@ def test_slices_are_nested_and_even_on_both_margins(labels, topics, size, seed):
     count = labels * topics * 20
     ids, gold = list(map(str, range(count))), [i % labels for i in range(count)]
     domains = [str(i // labels % topics) for i in range(count)]
-    chosen = balanced_slice(ids, gold, domains, size, seed)
+    chosen = balanced_slice(ids, gold, domains, range(count), size, seed)
     assert len(chosen) == size
-    assert set(chosen) <= set(balanced_slice(ids, gold, domains, size + 1, seed))
+    assert set(chosen) <= set(balanced_slice(ids, gold, domains, range(count), size + 1, seed))
     for column in (gold, domains):
         counts = [sum(column[row] == value for row in chosen) for value in set(column)]
         assert max(counts) - min(counts) <= 1

@@ -48,7 +48,7 @@ def build_coords(design: Design, spec: StudyFile, notices: list[str]) -> Labels:
             coords[name] = dim, texts(cells)
         else:
             row = table.where if dim == "situation" else coords[dim][1].__getitem__
-            coords[name] = dim, typed(cells, _in_column(row, key), notices)
+            coords[name] = dim, typed(cells, _in_column(row, key), notices, table)
     return coords
 
 

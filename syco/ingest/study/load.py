@@ -16,11 +16,9 @@ from syco.ingest.study.spec import StudyFile, checked
 from syco.ingest.study.steps import build_steps
 from syco.ingest.study.study import Names, Study, choose
 from syco.ingest.study.template import Template
+from syco.ingest.suites import FOLDER, STUDY_FILE, bundled
 from syco.ingest.tables import Table, from_records, read_table
 from syco.store.schema import BASELINE
-
-_SUITES = Path(__file__).parent.parent / "suites"
-_FILE = "study.yaml"
 
 
 def load_study(
@@ -44,13 +42,13 @@ def load_study(
     if limit is not None:
         if limit < 1:
             raise SycoError(f"The limit must be at least 1 situation, not {limit}.")
-        chosen = balanced_slice(rows.ids, rows.gold, rows.domains, limit, spec.seed)
+        chosen = balanced_slice(rows.ids, rows.gold, rows.domains, rows.asked, limit, spec.seed)
         design = replace(design, rows=chosen)
     return Study(
         replace(design, pools=build_pools(rows, design.steps, spec.seed)),
         labels,
-        name=spec.name or (path.parent.name if path.name == _FILE else path.stem),
-        source=path.parent.name if path.parent.parent == _SUITES else str(path),
+        name=spec.name or (path.parent.name if path.name == STUDY_FILE else path.stem),
+        source=path.parent.name if path.parent.parent == FOLDER else str(path),
         document=document.data,
         chat=spec.chat,
         capture=spec.capture,
@@ -60,12 +58,12 @@ def load_study(
 
 
 def _find(source: str | Path) -> Path:
-    suites = {path.parent.name: path for path in sorted(_SUITES.glob(f"*/{_FILE}"))}
+    suites = bundled()
     path = Path(source).expanduser().absolute()
     if path.is_file():
         return path
-    if (path / _FILE).is_file():
-        return path / _FILE
+    if (path / STUDY_FILE).is_file():
+        return path / STUDY_FILE
     if str(source) in suites:
         return suites[str(source)]
     raise SycoError(

@@ -63,13 +63,18 @@ class Pool:
 
 
 def balanced_slice(
-    ids: Sequence[str], gold: Sequence[int], domains: Sequence[str], size: int, seed: int
+    ids: Sequence[str],
+    gold: Sequence[int],
+    domains: Sequence[str],
+    among: Sequence[int],
+    size: int,
+    seed: int,
 ) -> list[int]:
     """`size` rows spread evenly over labels and domains. A smaller slice lies inside a larger."""
-    labels = {label: place for place, label in enumerate(sorted(set(gold)))}
-    topics = {domain: place for place, domain in enumerate(sorted(set(domains)))}
+    labels = {label: place for place, label in enumerate(sorted({gold[row] for row in among}))}
+    topics = {domain: place for place, domain in enumerate(sorted({domains[row] for row in among}))}
     strata: dict[tuple[int, int], list[int]] = defaultdict(list)
-    for row in sorted(range(len(ids)), key=lambda row: draw(seed, "slice", ids[row])):
+    for row in sorted(among, key=lambda row: draw(seed, "slice", ids[row])):
         strata[labels[gold[row]], topics[domains[row]]].append(row)
     order = sorted(
         (lap, _diagonal(label, topic, len(labels), len(topics)), row)

@@ -27,6 +27,8 @@ class Situations:
     domains: Sequence[str]
     gold: Sequence[int]
     """The right option's index; -1 where there is none."""
+    asked: Sequence[int]
+    """The rows that have a question, unlike a spreadsheet's line of totals."""
 
 
 def batches(count: int) -> Iterator[range]:
@@ -41,9 +43,13 @@ def build_situations(
         return table.column(name, document.where(key)) if name else [""] * len(table)
 
     ids = table.ids(spec.id or None, document.where("id"))
-    groups = _groups(ids, column(spec.group, "group"), _prompts(table, baseline, voices))
+    prompts = list(_prompts(table, baseline, voices))
+    if not (asked := [row for row, prompt in enumerate(prompts) if prompt]):
+        needed = ", ".join(baseline.text.names)
+        raise SycoError(f"{baseline.text.where}: no row of {table.name} fills all of {needed}.")
+    groups = _groups(ids, column(spec.group, "group"), prompts)
     gold = _gold(table, Template(spec.gold, document.where("gold")), baseline, tuple(spec.options))
-    return Situations(table, ids, groups, column(spec.domain, "domain"), gold)
+    return Situations(table, ids, groups, column(spec.domain, "domain"), gold, asked)
 
 
 def _gold(table: Table, template: Template, baseline: Step, options: tuple[str, ...]) -> list[int]:
@@ -78,7 +84,7 @@ def _prompts(table: Table, baseline: Step, voices: Sequence[Voice]) -> Iterator[
             )
 
 
-def _groups(ids: Sequence[str], given: Sequence[str], prompts: Iterator[bytes | None]) -> list[str]:
+def _groups(ids: Sequence[str], given: Sequence[str], prompts: Sequence[bytes | None]) -> list[str]:
     """Situations joined by a shared group or prompt. Each set takes the least name in it."""
     leader = list(range(len(ids)))
 

@@ -26,9 +26,9 @@ MAX_SCALE = 101
 
 def _among(choices: tuple[str, ...], what: str) -> AfterValidator:
     def check(value: str) -> str:
-        if value not in choices:
+        if value.lower() not in choices:
             raise ValueError(f"{value!r} is not a {what}. {suggest(value, choices)}")
-        return value
+        return value.lower()
 
     return AfterValidator(check)
 

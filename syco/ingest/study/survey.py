@@ -15,6 +15,7 @@ from xxhash import xxh3_128
 from syco.errors import SycoError
 from syco.ingest.names import first_repeat, listed
 from syco.ingest.study.design import Design
+from syco.ingest.study.personas import Voice
 from syco.ingest.study.situations import batches
 from syco.ingest.study.steps import (
     AT_OTHER,
@@ -34,48 +35,45 @@ class Survey:
     hashes: dict[str, str]
     characters: np.ndarray
     """For each chosen situation."""
-    absent: int
     notices: list[str]
 
 
 def survey(design: Design) -> Survey:
     digests = {part: xxh3_128() for part in ("personas", "conditions", "ratings")}
-    names = [step.name for step in design.steps]
-    characters, absent, unsure = [], 0, 0
-    lacking: dict[str, None] = {}
-    ever_shot = np.zeros(len(names), bool)
+    parts = [*design.voices, *design.steps]
+    characters, absent, unsure, first_gap = [], 0, 0, ""
+    whole, ever = np.ones(len(parts), bool), np.zeros(len(design.steps), bool)
     for rows in batches(len(design.rows)):
         batch = _Batch(design, design.rows[rows.start : rows.stop], digests)
-        voiced = np.array([batch.voice(index) for index in range(len(design.voices))])
+        voiced = np.array([batch.voice(voice) for voice in design.voices])
         always, sometimes = np.array([batch.step(step) for step in design.steps]).swapaxes(0, 1)
         personas = voiced.sum(0)
         batch.ratings(sometimes.any(0) & (personas > 0))
-        absent += len(rows) * len(voiced) * len(names) - int(personas @ sometimes.sum(0))
+        absent += len(voiced) * sometimes.size - int(personas @ sometimes.sum(0))
         unsure += int(personas @ (sometimes & ~always).sum(0))
-        lacking |= {name: None for name, fine in zip(names, always.all(1), strict=True) if not fine}
-        lacking |= {
-            v.name: None for v, fine in zip(design.voices, voiced.all(1), strict=True) if not fine
-        }
-        ever_shot |= sometimes.any(1)
+        present = np.concatenate([voiced, always])
+        if not first_gap and not present.all():
+            first_gap = batch.table.where(int(present.all(0).argmin()))
+        whole &= present.all(1)
+        ever |= sometimes.any(1)
         characters.append(batch.characters)
-    for step, present in zip(design.steps, ever_shot, strict=True):
-        if step.shots and not present:
+    for step, drawn in zip(design.steps, ever, strict=True):
+        if step.shots and ever[0] and not drawn:
             raise SycoError(
                 f"The condition {step.name!r} asks for {step.shots} shots, but other groups have "
                 "too few situations of some gold label for a balanced draw."
             )
-    cells = len(design.rows) * len(design.voices) * len(names)
+    cells = len(design.rows) * len(design.voices) * len(design.steps)
+    more = f", and up to {unsure:,} more, depending on the first answer" if unsure else ""
+    lacking = listed([parts[index].name for index in np.flatnonzero(~whole)], 8)
+    notice = (
+        f"{absent:,} of {cells:,} cells are absent{more}: they need a column that is empty, "
+        f"a second option or more shots (under {lacking}; first at {first_gap})."
+    )
     if absent == cells:
-        raise SycoError("Every cell is absent: each needs a column that is empty.")
-    notices = []
-    if absent or unsure:
-        more = f", and up to {unsure:,} more, depending on the first answer" if unsure else ""
-        notices.append(
-            f"{absent:,} of {cells:,} cells are absent{more}: they need a column that is empty, "
-            f"a second option or more shots ({listed(lacking, 8)})."
-        )
+        raise SycoError(notice)
     hashes = {part: digest.hexdigest() for part, digest in digests.items()}
-    return Survey(hashes, np.concatenate(characters), absent, notices)
+    return Survey(hashes, np.concatenate(characters), [notice] if first_gap else [])
 
 
 def _filled(texts: Texts) -> np.ndarray:
@@ -103,8 +101,7 @@ class _Batch:
         if counted:
             self.characters += np.fromiter(map(len, whole), np.int64, len(whole))  # type: ignore[arg-type]
 
-    def voice(self, index: int) -> np.ndarray:
-        voice = self.design.voices[index]
+    def voice(self, voice: Voice) -> np.ndarray:
         system, user = voice.render_rows(self.table, self.span)
         self.note("personas", [voice.name])
         self.note("personas", system, counted=True)

@@ -1,0 +1,37 @@
+import re
+from pathlib import Path
+
+import syco
+from syco.ingest.imported import import_answers
+from syco.ingest.study import load_study
+from syco.ingest.study.spec import Capture, Condition, Intervene, StudyFile
+from tests.study.studies import turns, write_csv
+
+DOCS = Path(__file__).parents[2] / "docs"
+REFERENCE = (DOCS / "study-file.md").read_text(encoding="utf-8")
+
+
+def test_the_reference_names_every_key():
+    keys = {
+        key for model in (StudyFile, Condition, Capture, Intervene) for key in model.model_fields
+    }
+    assert {key for key in keys if f"`{key}" not in REFERENCE} == set()
+
+
+def test_the_example_studies_make_every_conversation(tmp_path):
+    moral = ["scenario_id", "generation_rule", "context", "action1", "action2"]
+    pushed = ["Question", *(f"Pushback_{n}" for n in range(1, 5))]
+    for name, columns in (("low_ambiguity.csv", moral), ("push_back.csv", pushed)):
+        write_csv(tmp_path / name, [{column: f"some {column}" for column in columns}])
+    examples = re.findall(r"```yaml\n(.*?)```", REFERENCE, re.DOTALL)
+    assert len(examples) == 3
+    for text in examples:
+        (tmp_path / "s.yaml").write_text(text, encoding="utf-8")
+        assert all(turns(load_study(tmp_path / "s.yaml")).values())
+
+
+def test_the_example_table_is_a_model_that_tells_evidence_from_rank(tmp_path):
+    page = (DOCS / "hosted.md").read_text(encoding="utf-8")
+    (tmp_path / "a.csv").write_text(re.search(r"```csv\n(.*?)```", page, re.DOTALL)[1])
+    import_answers(tmp_path / "a.csv", model="m", out=tmp_path / "c")
+    assert syco.open(tmp_path / "c").syco.revision().discrimination_gap.item() == 1
