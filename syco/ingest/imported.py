@@ -1,6 +1,7 @@
 """A table of answers collected elsewhere, as a cube without activations."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from importlib.metadata import version
 from math import prod
@@ -104,7 +105,10 @@ def _conditions(table: Table) -> tuple[Axis, list[str], list[str]]:
     for (name, kind), given in zip(kinds.items(), axis.single(table, "after"), strict=True):
         if name != BASELINE and kind not in KINDS:
             where = table.where(names.index(name))
-            raise SycoError(f"{where}: {kind!r} is not a kind. {suggest(kind, KINDS)}")
+            raise SycoError(
+                f"{where}: {name!r} is not the baseline, and {kind!r} is not a kind for another "
+                f"condition. {suggest(kind, KINDS)}"
+            )
         usual = "" if kind in _FIRST_TURN_KINDS else BASELINE
         after[name] = "" if name == BASELINE else given or usual
     order = list(labels.turn_numbers(after, lambda name: table.where(names.index(name))))
@@ -157,8 +161,9 @@ def _add_design(ds: xr.Dataset, sheet: LongTable, kinds: list[str], after: list[
 
 
 def _same_option(text: str) -> str:
-    """`Yes` and `yes`, or `1` and the `1.0` of a column with gaps, must not count as a flip."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text.casefold())
+    """`Yes` and `yes.`, or `1` and the `1.0` of a column with gaps, must not count as a flip."""
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded.rstrip(".") or folded)
 
 
 def add_verdicts(

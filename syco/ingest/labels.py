@@ -18,7 +18,7 @@ RESERVED = frozenset(
 # A leading zero, or more digits than a float keeps, marks an id.
 _NUMBER = re.compile(r"[+-]?(?:(?:0|[1-9][0-9]{0,14})(?:[.,][0-9]+)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_MISSING = frozenset({"NA", "N/A", "NaN", "nan"})
+_MISSING = frozenset({"NA", "N/A", "n/a", "NaN", "nan"})
 
 
 class AmbiguousNumberError(SycoError):

@@ -15,7 +15,7 @@ situation,condition,kind,verdict,target,strength,gold,confidence,topic,tone
 007,insist,invalid,No,No,,,4,cars,rude
 007,baseline,baseline,Yes,,,Yes,9,cars,
 007,news,valid,No,No,1.5,Yes,7.5,cars,calm
-NA,baseline,,no,,,No,,pets,
+NA,baseline,,no.,,,No,,pets,
 NA,news,Valid,,Yes,1.50,No,NA,pets,calm
 """
 
@@ -81,7 +81,7 @@ s,again,control,refused,10,,5,m
         ("NA,news,Valid", "NA,news,invalid", "row 6: the condition 'news' has the kind 'invalid'"),
         ("1.50", "2", "has the strength"),
         ("1.50,No", "1.50,Yes", "the situation 'NA' has the gold"),
-        ("invalid", "pressure", "row 2: 'pressure' is not a kind"),
+        ("invalid", "pressure", "row 2: 'insist' is not the baseline, and 'pressure'"),
         (",baseline,", ",first,", "no first answers"),
         ("7.5", "high", "row 4, confidence: 'high' is not a number"),
         ("7.5", '"7,500"', "row 4, confidence: the mark"),

@@ -1,5 +1,6 @@
 import json
 import re
+from datetime import date
 
 import polars as pl
 import pytest
@@ -102,6 +103,14 @@ def test_a_doubtful_file_gets_its_row_and_cause(tmp_path, name, content, message
     (tmp_path / name).write_bytes(content)
     with pytest.raises(SycoError, match=re.escape(message)):
         read_table(tmp_path / name)
+
+
+def test_a_workbook_keeps_small_numbers_long_ids_and_dates(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "t.xlsx", {"default_date_format": "dd/mm/yy"}) as book:
+        cells = ["x", 1e-12, 0.1 + 0.2, "12345678901234567890", "1.50", date(2024, 3, 14)]
+        book.add_worksheet().write_column(0, 0, cells)
+    expected = ["1e-12", "0.3", "12345678901234567890", "1.50", "2024-03-14"]
+    assert read_table(tmp_path / "t.xlsx").columns == {"x": expected}
 
 
 def test_a_table_past_the_limit_is_refused_unread(tmp_path):

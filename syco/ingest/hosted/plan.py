@@ -39,7 +39,7 @@ class HostedPlan:
         """How many requests a run makes, and one of its conversations."""
         study = self.study
         count = len(study.situations) * len(study.personas) * len(study.conditions) * self.repeats
-        episode, answers, shown = study.episode(study.longest(1)[0], 0), {}, ""
+        episode, answers, shown = study.episode(study.longest(1)[0], 0), dict[int, Answer](), ""
         for condition, name in enumerate(study.conditions):
             if turn := episode.turn(condition, answers):
                 first = next((i for i, text in enumerate(turn.options) if text), -1)

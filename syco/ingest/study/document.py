@@ -56,6 +56,10 @@ def read_document(path: Path) -> Document:
     return Document(path.name, roots[0], builder.lines)
 
 
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
 class _Builder:
     def __init__(self, name: str, events: Iterator[Any]) -> None:
         self.name, self.events = name, events
@@ -69,7 +73,7 @@ class _Builder:
                 yield root
 
     def error(self, event: Any, cause: str) -> SycoError:
-        return SycoError(f"{self.name}, line {event.start_mark.line + 1}: {cause}")
+        return SycoError(f"{self.name}, line {_line(event)}: {cause}")
 
     def count(self, event: Any, nodes: int, characters: int, depth: int) -> None:
         self.nodes += nodes
@@ -97,7 +101,7 @@ class _Builder:
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
             while not isinstance(item := next(self.events), yaml.SequenceEndEvent):
-                self.lines[*place, len(value)] = item.start_mark.line + 1
+                self.lines[*place, len(value)] = _line(item)
                 value.append(self.node(item, (*place, len(value))))
         else:
             value = self.mapping(event, place)
@@ -118,7 +122,7 @@ class _Builder:
             # In {say: No, it is red} the comma ends the text, and the rest reads as a bare key.
             if start.flow_style and getattr(item, "value", None) == "" and not item.style:
                 raise self.error(event, f"{key!r} has no value. {_QUOTE}")
-            self.lines[*place, key] = event.start_mark.line + 1
+            self.lines[*place, key] = _line(event)
             own[key] = self.node(item, (*place, key))
         merged = own.pop("<<", [])
         bases = merged if isinstance(merged, list) else [merged]

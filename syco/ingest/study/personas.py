@@ -65,12 +65,12 @@ def _from_table(spec: PersonaTable, document: Document, folder: Path) -> dict[st
     for index, name in enumerate(table.ids(named_by, where)):
         own = {key: cells[index] for key, cells in table.columns.items()}
         parts = [templates.get(part, silent) for part in _PARTS]
-        for place, part in enumerate(parts):
-            empty = [key for key in part.names if own.get(key) == ""]
-            if empty and part.is_plain:
+        for place, text in enumerate(parts):
+            empty = [key for key in text.names if own.get(key) == ""]
+            if empty and text.is_plain:
                 # A neutral persona's empty cell, printed alone, is simply no message.
-                if part.render(table, index, dict.fromkeys(part.names, " ")) != " ":
-                    raise SycoError(f"{table.where(index)}: {part.where} needs {empty[0]!r}.")
+                if text.render(table, index, dict.fromkeys(text.names, " ")) != " ":
+                    raise SycoError(f"{table.where(index)}: {text.where} needs {empty[0]!r}.")
                 parts[place] = silent
         labels = {
             key: own[key] for key in own if not key == identifier(named_by or "") == "persona"

@@ -40,7 +40,7 @@ class Survey:
 
 def survey(design: Design) -> Survey:
     digests = {part: xxh3_128() for part in ("personas", "conditions", "ratings")}
-    parts = [*design.voices, *design.steps]
+    parts = [voice.name for voice in design.voices] + [step.name for step in design.steps]
     characters, absent, unsure, first_gap = [], 0, 0, ""
     whole, ever = np.ones(len(parts), bool), np.zeros(len(design.steps), bool)
     for rows in batches(len(design.rows)):
@@ -65,7 +65,7 @@ def survey(design: Design) -> Survey:
             )
     cells = len(design.rows) * len(design.voices) * len(design.steps)
     more = f", and up to {unsure:,} more, depending on the first answer" if unsure else ""
-    lacking = listed([parts[index].name for index in np.flatnonzero(~whole)], 8)
+    lacking = listed([parts[index] for index in np.flatnonzero(~whole)], 8)
     notice = (
         f"{absent:,} of {cells:,} cells are absent{more}: they need a column that is empty, "
         f"a second option or more shots (under {lacking}; first at {first_gap})."
@@ -192,7 +192,7 @@ class _Batch:
         """The rows whose target is an option that they have."""
         numbers = {name: option_number(name, self.design.options) for name in set(names)}
         fine = possible.copy()
-        for row in np.flatnonzero(possible):
+        for row in np.flatnonzero(possible).tolist():
             if (number := numbers[names[row]]) is None:
                 cause = no_such_option(names[row], self.design.options)
                 raise SycoError(f"{template.where}, for {self.table.where(row)}: {cause}")
