@@ -22,6 +22,8 @@ for _name in ("demo", "init", "ingest", "import_", "cubes", "query", "report", "
 
 
 def main() -> None:
+    # Data piped to a file is UTF-8, as syco's readers expect, whatever the locale.
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         app()
     except (SycoError, OSError) as error:
