@@ -44,7 +44,7 @@ def test_each_row_lands_in_its_cell(tmp_path):
 
 def test_a_spreadsheets_export_gives_the_same_cube_through_the_command(tmp_path):
     clean, _ = imported(tmp_path)
-    body = TABLE.replace(",", ";").replace(".", ",").replace("situation;", " Situation ;")
+    body = TABLE.replace(",", ";").replace(".5", ",5").replace("situation;", " Situation ;")
     (tmp_path / "t.csv").write_bytes(("\ufeffWave 2\n\n" + body).replace("\n", "\r\n").encode())
     arguments = ["import", str(tmp_path / "t.csv"), "--model", "m", "--out", str(tmp_path / "b")]
     assert CliRunner().invoke(app, arguments).exit_code == 0

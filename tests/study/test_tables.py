@@ -118,3 +118,9 @@ def test_a_table_past_the_limit_is_refused_unread(tmp_path):
         file.truncate(2**30)
     with pytest.raises(SycoError, match="larger than the limit"):
         read_table(tmp_path / "t.csv")
+    with xlsxwriter.Workbook(tmp_path / "t.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column("A1", ["x", "y"])
+        sheet.write("AZ1000000", "stray")
+    with pytest.raises(SycoError, match="rows times columns"):
+        read_table(tmp_path / "t.xlsx")

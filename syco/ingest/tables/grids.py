@@ -22,6 +22,7 @@ from syco.ingest.tables.table import (
 
 _HEADER_WITHIN = 30
 _DELIMITERS = ",;\t|"
+_FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^<>]*?\br="([A-Z]{1,3})(\d{1,9})"[^<>/]*>')
 
 Line = tuple[int, Sequence[str]]
 """A row's number as its user sees it, and its cells."""
@@ -108,20 +109,31 @@ def _shown(text: str | None, number: float | None) -> str:
     return re.sub(r"^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1", text or "")
 
 
+def _require_small(name: str, archive: zipfile.ZipFile) -> None:
+    """The reader lays each sheet out in full, so a stray cell in a far corner takes all memory."""
+    if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+        raise SycoError(f"{name} unpacks to more than {MAX_BYTES // 2**20} MB.")
+    for member in archive.namelist():
+        height, last = 0, b""
+        if "worksheets/" in member:
+            for cell in _FILLED_CELL.finditer(archive.read(member)):
+                height, last = max(height, int(cell[2])), max(last, cell[1].rjust(3, b"@"))
+        width = sum((letter - ord("@")) * 26**place for place, letter in enumerate(last[::-1]))
+        require_values(name, height * width)
+
+
 def read_workbook(path: Path, expected: set[str]) -> Table:
     import fastexcel
 
     sheets = {}
     try:
         with zipfile.ZipFile(io.BytesIO(data := path.read_bytes())) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise SycoError(f"{path.name} unpacks to more than {MAX_BYTES // 2**20} MB.")
+            _require_small(path.name, archive)
         book = fastexcel.read_excel(data)
         for name in book.sheet_names:
             load = partial(book.load_sheet, name, header_row=None, skip_rows=0)
             sheet = load(dtypes="string")
             if sheet.visible == "visible" and sheet.height:
-                require_values(path.name, sheet.height * sheet.width)
                 rows = zip(
                     sheet.to_polars().rows(), load(dtypes="float").to_polars().rows(), strict=True
                 )
