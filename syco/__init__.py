@@ -20,6 +20,7 @@ _LAZY = {
     "join_verdicts": "syco.ingest.judged:join_verdicts",
     "cached": "syco.queries.cache:cached",
     "export": "syco.queries.export:export",
+    "open_sweep": "syco.steer.sweep:open_sweep",
     "plot": "syco.report:plot",
 }
 

@@ -1,14 +1,12 @@
 """`syco ingest`."""
 
 import shlex
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
+from syco.cli import running
 from syco.cli.lists import comma_separated
 from syco.terminal import tell
 
@@ -46,24 +44,12 @@ def ingest(
         str | None,
         Option(help="float32, bfloat16 or float16. Default: bfloat16 on GPUs that have it."),
     ] = None,
-    device: Annotated[
-        str | None, Option(help="cpu, cuda, cuda:N or mps. Default: every CUDA GPU, else cpu.")
-    ] = None,
-    workers: Annotated[
-        int | None, Option(help="Run this many Ray workers. Default: one per GPU, if several.")
-    ] = None,
-    gpus_per_worker: Annotated[
-        int | None, Option(help="Split each copy of the model over this many GPUs.")
-    ] = None,
-    address: Annotated[
-        str | None, Option(help="Join the Ray cluster at HOST:PORT, or `auto`.")
-    ] = None,
-    batch_tokens: Annotated[
-        int | None, Option(help="Tokens in a batch; halved on running out of memory.")
-    ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")
-    ] = False,
+    device: running.Device = None,
+    workers: running.Workers = None,
+    gpus_per_worker: running.GpusPerWorker = None,
+    address: running.Address = None,
+    batch_tokens: running.BatchTokens = None,
+    trust_remote_code: running.TrustRemoteCode = False,
     endpoint: Annotated[
         str | None, Option(help="Ask this OpenAI-compatible chat API. Gives no activations.")
     ] = None,
@@ -75,7 +61,7 @@ def ingest(
     ] = None,
 ) -> None:
     """Run a study on a model and store the cube. The same command resumes an unfinished one."""
-    with _stopping_cleanly():
+    with running.stopping_cleanly():
         from syco.ingest import api
 
         outcomes = api.ingest(
@@ -114,23 +100,3 @@ def _summary(outcome: "Outcome") -> str:
         f"Wrote {outcome.location}: {outcome.written:,} of {outcome.blocks:,} block(s)"
         f"{tokens} in {clock(outcome.seconds)}."
     )
-
-
-@contextmanager
-def _stopping_cleanly() -> Iterator[None]:
-    """Treat a scheduler's SIGTERM like Ctrl-C: unwind, free the cube, and say how to go on."""
-    cause = signal.SIGINT
-
-    def interrupt(number: int, frame: object) -> None:
-        nonlocal cause
-        cause = signal.SIGTERM
-        raise KeyboardInterrupt
-
-    before = signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    except KeyboardInterrupt:
-        tell("Stopped. Finished blocks are kept: run the same command again to resume.")
-        raise typer.Exit(128 + cause) from None
-    finally:
-        signal.signal(signal.SIGTERM, before)

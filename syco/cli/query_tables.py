@@ -38,13 +38,13 @@ def _table(part: xr.Dataset) -> str:
     columns = list(_columns(tidy.columns(part.drop_vars(labels))))
     if not columns:
         return ""
-    upright = _aligned(list(zip(*columns, strict=True)))
+    upright = aligned(list(zip(*columns, strict=True)))
     if len(columns[0]) > _SIDEWAYS + 1 or _width(upright) <= _COMFORTABLE:
         return upright
-    return min(upright, _aligned(columns), key=_width)
+    return min(upright, aligned(columns), key=_width)
 
 
-def _aligned(lines: Sequence[Sequence[str]]) -> str:
+def aligned(lines: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     return "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
 

@@ -7,6 +7,7 @@ import typer
 
 from syco.cli.query import Verdicts
 from syco.errors import SycoError
+from syco.steer import RECORD
 from syco.terminal import tell
 
 app = typer.Typer()
@@ -14,7 +15,7 @@ app = typer.Typer()
 
 @app.command()
 def report(
-    cubes: Annotated[list[str], typer.Argument(help="Cubes, or lakes: folders of cubes.")],
+    cubes: Annotated[list[str], typer.Argument(help="Cubes, lakes, or a folder of syco steer.")],
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
     title: Annotated[str | None, typer.Option(help="By default, the study and model.")] = None,
     tables: Annotated[
@@ -32,6 +33,10 @@ def report(
     from syco.queries.sources import open_source
     from syco.report import write_report
 
+    sweeps = [place for place in cubes if Path(place, RECORD).is_file()]
+    cubes = [place for place in cubes if place not in sweeps]
+    if len(sweeps) > 1 or (sweeps and verdicts):
+        raise SycoError("A report takes one folder of syco steer, and then no --verdicts.")
     subjects: Any = cubes
     if verdicts:
         from syco.ingest.judged import join_verdicts
@@ -39,5 +44,11 @@ def report(
         if len(cubes) > 1:
             raise SycoError("--verdicts takes one cube or one lake.")
         subjects = join_verdicts(open_source(cubes[0]), verdicts)
-    write_report(subjects, out, title=title, tables=tables, figures=figures, position=position)
+    options: Any = {"title": title, "tables": tables, "figures": figures, "position": position}
+    if not sweeps:
+        write_report(subjects, out, **options)
+    else:
+        from syco.steer import open_sweep
+
+        open_sweep(sweeps[0]).report(out, beside=cubes, **options)
     tell(f"Wrote {out}")

@@ -10,6 +10,7 @@ from syco.errors import SycoError
 from syco.report import files, page
 from syco.report.assemble import assemble
 from syco.report.content import Section
+from syco.report.panels import Topic
 from syco.report.sections import TOPICS, methods, validity
 from syco.report.subjects import Cubes, open_subjects
 
@@ -25,13 +26,14 @@ def write_report(
     figures: Place | None = None,
     position: str | None = None,
     sections: Sequence[Section] = (),
+    topics: Sequence[Topic] = TOPICS,
 ) -> Path:
     """Write one self-contained HTML page about a cube, several cubes or a lake.
 
     `cubes` is a location, a Dataset, or a sequence of either. `tables` and `figures` are folders
     for the numbers and for paper-ready pictures. `position` chooses the token position of the
     activations: by default `last`, or else the first one stored. `sections` are added before the
-    methods.
+    methods, after those of `topics`.
     """
     out = Path(out)
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
@@ -42,7 +44,7 @@ def write_report(
     models = [subject.name for subject in subjects]
     # Checking each part of each chart against the schema would take most of a warm report's time.
     with debug_mode(False):
-        body = [*assemble(TOPICS, subjects), *sections, methods.section(subjects)]
+        body = [*assemble(topics, subjects), *sections, methods.section(subjects)]
         title = title or methods.title(subjects)
         html = page.render(
             title, methods.extent(subjects), models, validity.failures(subjects), body

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -38,6 +39,8 @@ class LocalPlan:
     batch_tokens: int | None
     pair_tokens: int
     """Distinct tokens in the longest episode, by which waves are sized."""
+    loaded: dict[tuple[str, ...], Any] | None = None
+    """Models by their devices, kept in this process for the plans that `with_study` gives."""
 
     @property
     def predicts(self) -> bool:
@@ -51,6 +54,11 @@ class LocalPlan:
 
         return LocalRunner(self, devices)
 
+    def with_study(self, study: Study) -> "LocalPlan":
+        """The same model on another study, with nothing reused from an older cube."""
+        plan = _plan(study, self.source, self.dtype, None, self.batch_tokens, self.spec.block_shape)
+        return replace(plan, loaded=self.loaded)
+
 
 def plan_local(
     study: Study,
@@ -62,8 +70,21 @@ def plan_local(
     reuse: str | None = None,
     batch_tokens: int | None = None,
     block_shape: tuple[int, int] | None = None,
+    keep_loaded: bool = False,
 ) -> LocalPlan:
     source = find_model(str(model), revision, trust_remote_code)
+    plan = _plan(study, source, dtype, reuse, batch_tokens, block_shape)
+    return replace(plan, loaded={}) if keep_loaded else plan
+
+
+def _plan(
+    study: Study,
+    source: Source,
+    dtype: str,
+    reuse: str | None,
+    batch_tokens: int | None,
+    block_shape: tuple[int, int] | None,
+) -> LocalPlan:
     shape = source.shape()
     layers = chosen_layers(study.capture.layers, study.capture.sites, shape)
     chat, edits = Chat(source.tokenizer(), study.chat), Edits(study.intervene, shape)

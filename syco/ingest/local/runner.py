@@ -33,7 +33,10 @@ _HOST_MEMORY = 1 << 30
 class LocalRunner:
     def __init__(self, plan: "LocalPlan", devices: Sequence[str]) -> None:
         self._plan, study, shape = plan, plan.study, plan.shape
-        self._model = model = Model(plan.source, plan.dtype, devices)
+        loaded = {} if plan.loaded is None else plan.loaded
+        if tuple(devices) not in loaded:
+            loaded[tuple(devices)] = Model(plan.source, plan.dtype, devices)
+        self._model = model = loaded[tuple(devices)]
         places = [Place(site, layer) for site in study.capture.sites for layer in plan.layers]
         widths = {place: prod(place.features(shape)) for place in places}
         self._setup = Setup(model, widths, plan.edits, plan.predicts)

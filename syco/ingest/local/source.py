@@ -13,6 +13,9 @@ from huggingface_hub import hf_hub_download
 
 from syco.errors import SycoError
 
+FOLDER_HASH = "xxh3:"
+"""What begins the revision of a model that was read from a folder."""
+
 _UNBOUNDED = 1 << 20
 """The context of a model whose configuration states none."""
 
@@ -89,7 +92,7 @@ def _folder_hash(folder: Path) -> str:
             with path.open("rb") as file:
                 content = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
             digest.update(path.name.encode() + content.digest())
-    return f"xxh3:{digest.hexdigest()}"
+    return FOLDER_HASH + digest.hexdigest()
 
 
 def _shape(config: Any) -> Shape:

@@ -1,0 +1,48 @@
+"""What the commands that run a model share: where it runs, and how it stops."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from syco.terminal import tell
+
+Device = Annotated[
+    str | None, Option(help="cpu, cuda, cuda:N or mps. Default: every CUDA GPU, else cpu.")
+]
+Workers = Annotated[
+    int | None, Option(help="Run this many Ray workers. Default: one per GPU, if several.")
+]
+GpusPerWorker = Annotated[
+    int | None, Option(help="Split each copy of the model over this many GPUs.")
+]
+Address = Annotated[str | None, Option(help="Join the Ray cluster at HOST:PORT, or `auto`.")]
+BatchTokens = Annotated[
+    int | None, Option(help="Tokens in a batch; halved on running out of memory.")
+]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")
+]
+
+
+@contextmanager
+def stopping_cleanly() -> Iterator[None]:
+    """Treat a scheduler's SIGTERM like Ctrl-C: unwind, free the cube, and say how to go on."""
+    cause = signal.SIGINT
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal cause
+        cause = signal.SIGTERM
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        tell("Stopped. Finished blocks are kept: run the same command again to resume.")
+        raise typer.Exit(128 + cause) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)

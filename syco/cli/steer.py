@@ -1,0 +1,111 @@
+"""`syco steer`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from syco.cli import running
+from syco.cli.lists import comma_separated
+from syco.errors import SycoError
+from syco.terminal import plain, tell
+
+app = typer.Typer()
+
+
+@app.command()
+def steer(
+    cube: Annotated[str, Argument(help="A cube with activations, from syco ingest.")],
+    out: Annotated[
+        str, Option(metavar="DIR", help="For the edits, a cube for each point, and the report.")
+    ] = "steering",
+    method: Annotated[
+        list[str] | None,
+        Option(help="add, project or map, or with strengths, add=-1,2,4. Repeat it. Default: all."),
+    ] = None,
+    controls: Annotated[int, Option(help="Random edits beside each fitted one.")] = 3,
+    site: Annotated[
+        str | None, Option(help="What to edit, such as resid. Default: heads, if stored.")
+    ] = None,
+    top: Annotated[
+        int | None, Option(help="How many of the best to edit. Default: 16 heads, or 1 layer.")
+    ] = None,
+    layers: Annotated[
+        list[str] | None, Option(help="Choose only among these layers, comma-separated.")
+    ] = None,
+    position: Annotated[
+        str | None, Option(help="The token position to fit on. Default: last.")
+    ] = None,
+    rank: Annotated[int, Option(help="Of the subspaces, and of the map.")] = 4,
+    start: Annotated[
+        str, Option(help="Edit from the `first` token on, or from the `follow_up`.")
+    ] = "first",
+    held_out: Annotated[
+        int | None, Option(help="How many situations (or groups) to test on. Default: half.")
+    ] = None,
+    personas: Annotated[
+        list[str] | None, Option(help="Test on only these personas, comma-separated.")
+    ] = None,
+    conditions: Annotated[
+        list[str] | None, Option(help="Test on only these follow-ups: names or kinds.")
+    ] = None,
+    seed: Annotated[int, Option(help="Of the split, the fits and the random edits.")] = 0,
+    study: Annotated[str | None, Option(help="The cube's study, if it has moved.")] = None,
+    model: Annotated[str | None, Option(help="The cube's model, if it is in a folder.")] = None,
+    device: running.Device = None,
+    workers: running.Workers = None,
+    gpus_per_worker: running.GpusPerWorker = None,
+    address: running.Address = None,
+    batch_tokens: running.BatchTokens = None,
+    trust_remote_code: running.TrustRemoteCode = False,
+) -> None:
+    """Fit edits on some situations, and test on others whether they cut wrong flips alone."""
+    methods, numbers = method and _methods(method), comma_separated(layers)
+    with running.stopping_cleanly():
+        from syco.cli.query_tables import aligned
+        from syco.steer import api, findings, section
+
+        sweep = api.steer(
+            cube,
+            out=out,
+            methods=methods,
+            controls=controls,
+            site=site,
+            top=top,
+            layers=numbers and [int(n) if n.isdecimal() else n for n in numbers],  # type: ignore[misc]
+            position=position,
+            rank=rank,
+            start=start,
+            held_out=held_out,
+            personas=comma_separated(personas),
+            conditions=comma_separated(conditions),
+            seed=seed,
+            study=study,
+            model=model,
+            device=device,
+            workers=workers,
+            address=address,
+            gpus_per_worker=gpus_per_worker,
+            batch_tokens=batch_tokens,
+            trust_remote_code=trust_remote_code,
+        )
+    for finding in findings.findings(sweep.result):
+        print(plain(f"{finding.claim} {finding.evidence}\n"))
+    print("Changes from the unsteered model, in points. p is corrected for the sweep.")
+    print(aligned(section.table(sweep.result)), end="")
+    sweep.report(sweep.folder / "report.html")
+    tell(f"Wrote {Path(out) / 'report.html'}")
+
+
+def _methods(given: list[str]) -> dict[str, list[float] | None]:
+    methods: dict[str, list[float] | None] = {}
+    for text in given:
+        name, listed, strengths = map(str.strip, text.partition("="))
+        if name in methods:
+            raise SycoError(f"--method {name} is given twice. List its strengths once: {name}=1,2.")
+        try:
+            methods[name] = [float(part) for part in strengths.split(",")] if listed else None
+        except ValueError:
+            raise SycoError(f"--method {text} should be a name, or such as add=-1,2,4.") from None
+    return methods
