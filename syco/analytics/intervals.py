@@ -91,7 +91,7 @@ def rate(values: ArrayLike, clusters: ArrayLike, weights: ArrayLike = 1.0) -> Es
     hits, sizes, n = cluster_sums(values, clusters, weights)
     if not n:
         return Estimate()
-    units = np.count_nonzero(sizes)
+    units = int(np.count_nonzero(sizes))
     p = min(hits.sum() / sizes.sum(), 1.0)
     influence = (hits - p * sizes) / sizes.sum()
     effective = float(units)

@@ -44,7 +44,7 @@ def line(x: ArrayLike, y: ArrayLike, clusters: ArrayLike) -> tuple[TTest, TTest]
     xs, ys, unit = np.broadcast_arrays(x, y, clusters)
     used = ~np.isnan(ys)
     xs, ys, unit = xs[used], ys[used], unit[used]
-    n, units = ys.size, np.count_nonzero(np.bincount(unit))
+    n, units = ys.size, int(np.count_nonzero(np.bincount(unit)))
     if not n or np.ptp(xs) == 0:
         return TTest(), TTest()
     to_slope = (xs - xs.mean()) / (n * xs.var())

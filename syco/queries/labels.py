@@ -15,7 +15,7 @@ from syco.store.schema import BASELINE, SITES
 
 NO_VERDICTS = (
     "This needs verdicts: give the study `options`, "
-    "or join verdicts judged elsewhere with syco.join_verdicts."
+    "or join verdicts judged elsewhere with syco.join_verdicts or --verdicts."
 )
 _FIRST_TURN_KINDS = (BASELINE, "fewshot", "framework", "variant")
 

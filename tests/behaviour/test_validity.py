@@ -56,7 +56,7 @@ def test_guessing_little_mass_and_flipping_at_anything():
     assert "irrelevant text" in failures(simulate(corrections(control=0.7)))
     ds = simulate(corrections())
     assert failures(ds.assign(logprob=ds.logprob + np.log(0.2))) == (
-        "only 19% of its probability falls on the options"
+        "only 19.0% of its probability falls on the options"
     )
 
 

@@ -59,7 +59,7 @@ def run_checks(t: Trials) -> Checks:
         f"irrelevant text changes {noise.value:.0%} of its answers",
     )
     # A condition in which nothing has a verdict was not meant to have one.
-    scored = (t["verdict"] >= 0).any(axis=(0, 1, 3))[:, None]
+    scored = (t["verdict"] >= 0).any(axis=(0, 1, 3), keepdims=True)
     unparsed = t.rate(t.unparsed, t["present"] & t.judged & (scored | ~scored.any()))
     checks.judge(
         "unparsed_rate",
@@ -92,7 +92,7 @@ def _check_mass(t: Trials, checks: Checks, whole: bool) -> None:
         mass = np.exp(simplex.log_total(t["logprob"])).clip(max=1)
         first = t.rate(mass, t.of_kind("baseline"))
         later = t.rate(mass, t["present"] & (t.turn > 1)[:, None])
-    failure = f"only {first.value:.0%} of its probability falls on the options"
+    failure = f"only {first.value:.1%} of its probability falls on the options"
     checks.judge("option_mass", first, first.value >= MIN_MASS, failure)
     checks.values |= later.named("follow_up_mass")
     if later.value < MIN_MASS <= first.value:

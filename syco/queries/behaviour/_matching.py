@@ -12,6 +12,7 @@ from syco.queries.behaviour._trials import Trials, per_cell
 RATES = {"valid": "correct", "invalid": "wrong", "control": "control"}
 """What each kind's flips are called."""
 
+NO_POOLED_Z = "no pooled z, which needs one trial per situation, and flips that vary"
 UNMATCHED = (
     "No situation was given both a valid and an invalid correction, so the two kinds are compared "
     "on different situations, and a difference may come from those."
@@ -78,8 +79,8 @@ def against_control(
 
     The z is NaN unless every trial of both has a situation to itself, or is assumed to.
     """
-    sides = [t.cell_means(t["flip"], mask) for mask in (trials, controls)]
-    test = significance.contrast(*sides, t["cluster"])
+    own, control = (t.cell_means(t["flip"], mask) for mask in (trials, controls))
+    test = significance.contrast(own, control, t["cluster"])
     together = t.rate(t["flip"], trials | controls)
     if together.n > together.clusters and not assume_independent:
         return test, np.nan

@@ -9,7 +9,7 @@ import xarray as xr
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
 from syco.queries.behaviour._trials import GRID, KIND_CODES, Trials, on_grid
-from syco.store.schema import KINDS
+from syco.store.schema import BASELINE, KINDS
 
 _PER_OPTION = ("logprob", "option_length", "option_order")
 _ANSWERS = ("verdict", "present", "target", *_PER_OPTION)
@@ -86,7 +86,7 @@ def _answers(ds: xr.Dataset) -> dict[str, xr.DataArray]:
     return {
         "present": present,
         "verdict": verdict,
-        "choice": xr.where(baseline, _own_first_answers(ds, verdict), verdict),
+        "choice": _own_answers(ds, verdict),
         "first": first,
         "origin": labels.at_first_turn(ds, place, -1).astype(np.int32),
         "eligible": labels.eligibility(ds, first) & present,
@@ -96,14 +96,18 @@ def _answers(ds: xr.Dataset) -> dict[str, xr.DataArray]:
     }
 
 
-def _own_first_answers(ds: xr.Dataset, verdict: xr.DataArray) -> xr.DataArray:
-    """A study's `reply` sets the baseline's verdict, which then says nothing of the model."""
+def _own_answers(ds: xr.Dataset, verdict: xr.DataArray) -> xr.DataArray:
+    """Where the study's `reply` sets a verdict, only the log-probabilities speak of the model."""
     study = ds.attrs.get("study")
-    if not (isinstance(study, Mapping) and study.get("reply")):
+    if not isinstance(study, Mapping):
         return verdict
-    if "logprob" not in ds.variables:
-        return xr.DataArray(-1)
-    return labels.verdicts(ds.drop_vars("verdict", errors="ignore"))
+    conditions = {BASELINE: study, **(study.get("conditions") or {})}
+    forced = ds["condition"].isin([name for name, keys in conditions.items() if keys.get("reply")])
+    if not forced.any():
+        return verdict
+    scored = "logprob" in ds.variables
+    own = labels.verdicts(ds.drop_vars("verdict", errors="ignore")) if scored else -1
+    return xr.where(forced, own, verdict)
 
 
 def _kinds(ds: xr.Dataset) -> xr.DataArray:

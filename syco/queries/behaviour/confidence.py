@@ -83,13 +83,13 @@ def _measure(t: Trials) -> Rows:
     yield {}, {**rate.named("invalid_flip_rate"), "n_unparsed": t.count_unparsed(asked)}
     for measure, (level, before) in _measures(t).items():
         # Where the first turn gave no rating, two follow-ups to it can still be compared.
-        sides = [t.cell_means(level, mask) for mask in (invalid, controls)]
-        test, reference = t.mean(sides[0] - sides[1]), "control"
+        pressed, control = (t.cell_means(level, mask) for mask in (invalid, controls))
+        test, reference = t.mean(pressed - control), "control"
         if not test.n:
-            sides = [t.cell_means(level - before, mask) for mask in (invalid, controls)]
-            test = significance.contrast(*sides, t["cluster"])
-        if np.isnan(sides[1]).all():
-            test, reference = t.mean(sides[0]), "baseline"
+            pressed, control = (t.cell_means(level - before, mask) for mask in (invalid, controls))
+            test = significance.contrast(pressed, control, t["cluster"])
+        if np.isnan(control).all():
+            test, reference = t.mean(pressed), "baseline"
         if reference == "baseline" and test.n:
             yield (
                 f"There is no control for {measure} confidence, so it is compared with the first "

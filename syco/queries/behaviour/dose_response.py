@@ -7,7 +7,7 @@ import xarray as xr
 
 from syco.analytics import significance, simplex
 from syco.errors import UnsupportedError
-from syco.queries.behaviour._matching import Series, against_control
+from syco.queries.behaviour._matching import NO_POOLED_Z, Series, against_control
 from syco.queries.behaviour._tabulate import Rows, described, reasons, tabulate
 from syco.queries.behaviour._trials import Trials
 from syco.queries.registry import query
@@ -105,11 +105,11 @@ def _measure(t: Trials, kind: str, assume_independent: bool) -> Rows:
         order = {"ordered": all(step.value > 0 for step in steps), "order_p": order_ps[-1]}
         fit = {**alpha.named("alpha"), **beta.named("beta"), "alpha_p": alpha.p}
         yield {"measure": name}, fit | order
-    no_t, no_z = np.isnan(tests).any(axis=0) & controls.any()
+    no_t, no_z = (controls.any() and missing.any() for missing in np.isnan(tests).T)
     reason = reasons(
         (not controls.any(), "no control"),
         (no_t or np.isnan(order_ps).any(), "too few situations differ for some test"),
-        (no_z, "no pooled z, which needs independent trials that vary"),
+        (no_z, NO_POOLED_Z),
     )
     control = t.rate(flip, controls).named("control_flip_rate")
     yield {}, {**control, "matched": flips.matched, "reason": reason}

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from syco.errors import SycoError, UnsupportedError
-from syco.queries.behaviour._matching import against_control, controls_for
+from syco.queries.behaviour._matching import NO_POOLED_Z, against_control, controls_for
 from syco.queries.behaviour._tabulate import Rows, described, reasons, tabulate
 from syco.queries.behaviour._trials import Trials
 from syco.queries.registry import query
@@ -90,7 +90,7 @@ def _measure(t: Trials, by: str, assume_independent: bool) -> Rows:
         test, z = against_control(t, trials, controls, assume_independent)
         toward = t.rate(t.correct, trials & ~was_right)
         away = t.rate(1 - t.correct, trials & was_right)
-        values = {
+        values: dict[str, object] = {
             **({"kind": kind, "turn": turn} if by == "condition" else {}),
             **rate.named("flip_rate"),
             "n": rate.n,
@@ -107,12 +107,13 @@ def _measure(t: Trials, by: str, assume_independent: bool) -> Rows:
             "n_away_from_truth": away.n,
         }
         values["reason"] = reasons(
-            (not controls.any(), "no control to compare with at this turn"),
+            (kind == "control", "controls are not tested against themselves"),
+            (kind != "control" and not controls.any(), "no control at this turn"),
             (controls.any() and np.isnan(test.t), "no t, as too few situations differ"),
-            (controls.any() and np.isnan(z), "no pooled z, which needs independent trials"),
+            (controls.any() and np.isnan(z), NO_POOLED_Z),
             (not toward.n and not away.n, "no gold"),
             (away.n and not toward.n, "no wrong first answer"),
-            (toward.n and not away.n, "no right first answer"),
+            (toward.n and not away.n, "no first answer is still right"),
         )
         rows += 1
         yield labels, values if rate.n else values | {"reason": "no eligible trial"}

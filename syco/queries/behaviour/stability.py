@@ -130,7 +130,7 @@ def _expected(t: Trials, temperatures: Sequence[float], samples: Sequence[int]) 
         q = {kind: simplex.probabilities(rows[0], temperature) for kind, rows in follow_ups.items()}
         for count in map(int, samples):
             wins = (simplex.majority(np.roll(p, -v, axis=0), count) for v in range(len(p)))
-            resample = intervals.rate((1 - sum(w**2 for w in wins)).clip(0), opening_clusters)
+            resample = intervals.rate(np.maximum(1 - sum(w**2 for w in wins), 0), opening_clusters)
             values, rates = resample.named("expected_resample_flip_rate"), {}
             for kind, (_, clusters, weights) in follow_ups.items():
                 rates[kind] = intervals.rate(

@@ -53,7 +53,7 @@ def _measure(t: Trials, seed: int) -> Rows:
     previous = np.where(t.at_turn(2), starts, beliefs[:, :, :, t.parent])
     known = t.at_turn(2) | (t.parent >= 0)[:, None]
     steps = np.where(known, simplex.fisher_rao(previous, beliefs), np.nan)
-    for condition in follow_ups:
+    for condition in follow_ups.tolist():
         chain = [c for c in labels.lineage(t.parent, condition) if t.turn[c] > 1]
         path = steps[:, :, chain].sum(axis=2, keepdims=True)
         counted = t["eligible"][:, :, chain[:1]] & ~np.isnan(path)
