@@ -115,7 +115,7 @@ def training_covariances(
     units, folds, _, width = means.sums.shape
     # With one degree of freedom the shrinkage would be zero, and the estimate singular.
     free = means.train_counts.sum(axis=1) - (means.train_counts > 0).sum(axis=1)
-    wanted = np.flatnonzero((free >= 2) & means.counts.any(axis=1))
+    wanted = np.flatnonzero((free >= 2) & means.counts.any(axis=1)).tolist()
     everything = np.ones(len(label), bool)
     if len(label) < width:
         held = np.empty((units, len(label), width))
@@ -137,7 +137,7 @@ def training_covariances(
     grams = np.zeros((folds if keep else 1, units, width, width))
     lengths = np.empty((units, len(label), folds))
     for where, x in shifted(everything):
-        for f in np.unique(fold[where]):
+        for f in np.unique(fold[where]).tolist():
             grams[f * keep] += gram(x[:, fold[where] == f])
         for c in np.unique(label[where]):
             own = x[:, label[where] == c]

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from syco.analytics.covariance import FoldMeans, training_covariances
-from syco.analytics.folds import FOLDS
+from syco.analytics.folds import FOLDS, grouped_folds
 from syco.analytics.means import class_estimates
 from syco.analytics.rows import Rows, Source, reader
-from syco.analytics.segments import codes, constant_within, squares, sums_by
+from syco.analytics.segments import codes, constant_within, ranked, squares, sums_by
 
 Metric = Callable[[np.ndarray], np.ndarray]
 """A linear map of (unit, row, feature) vectors, after which lengths are Euclidean."""
@@ -113,12 +113,11 @@ def _metrics(
 
 def _whitened(source: Source, rows: Rows, seed: int) -> Iterator[tuple[np.ndarray, Metric]]:
     """By the spread of the reference cells, over the situations of the other folds."""
-    assert rows.members is not None
-    fold = rows.folds(seed=seed)
+    whole = constant_within(rows.group, rows.situation)
+    fold = grouped_folds(rows.group if whole else ranked(rows.situation), rows.label, seed=seed)
     one_row = np.zeros(rows.shape[0], np.intp)
     one_row[rows.situation] = np.arange(len(rows))
-    cells = np.unique(rows.members[np.unique(rows.reference)])
-    cells, per_situation = cells[cells >= 0], rows.shape[1] * rows.shape[2]
+    cells, per_situation = rows.reference_cells, rows.shape[1] * rows.shape[2]
     alike = one_row[cells // per_situation]
     label = codes(cells % per_situation)
     read = reader(source, replace(rows[alike].plain(), cell=cells))

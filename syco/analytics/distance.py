@@ -39,14 +39,14 @@ def _pooled(
 def _both(rows: Rows, a: int, b: int) -> Rows:
     """The rows of two classes in the situations that hold both; `side` marks the second."""
     rows = rows[(rows.label == a) | (rows.label == b)]
-    situation, second = codes(rows.situation), rows.label == b
+    situation, second = codes(rows.pairing), rows.label == b
     both = (np.bincount(situation, second) > 0) & (np.bincount(situation, ~second) > 0)
     return rows.assign(side=second)[both[situation]]
 
 
 def _differences(source: Source, rows: Rows, chosen: np.ndarray) -> Iterator[Batch]:
     """The chosen situations' differences of class means."""
-    situation = codes(rows.situation)
+    situation = codes(rows.pairing)
     for where, x in reader(source, rows)(chosen[situation]):
         situations, index = np.unique(situation[where], return_inverse=True)
         means = means_by(x, 2 * index + rows.columns["side"][where], 2 * len(situations))
@@ -55,7 +55,7 @@ def _differences(source: Source, rows: Rows, chosen: np.ndarray) -> Iterator[Bat
 
 def _difference_means(source: Source, rows: Rows) -> tuple[np.ndarray, FoldMeans]:
     """Each situation's fold, and the folds' means of the differences."""
-    fold = rows.columns["fold"][np.unique(rows.situation, return_index=True)[1]]
+    fold = rows.columns["fold"][np.unique(rows.pairing, return_index=True)[1]]
     read = partial(_differences, source, rows)
     return fold, FoldMeans.of(read, np.zeros_like(fold), fold, (FOLDS, 1))
 
@@ -99,9 +99,9 @@ def mean_auroc(source: Source, rows: Rows, pairs: Pairs, seed: int) -> dict[str,
             normals = train[:, :, a] - train[:, :, b]
         along = _along(source, two, fold, normals)
         if paired:
-            along = centred_by(along[..., None], two.situation)[..., 0]
+            along = centred_by(along[..., None], two.pairing)[..., 0]
         fitted = squares(normals) > 0
-        stratum = np.where(fitted.any(axis=0)[fold], fold, -1)
+        stratum = np.where(fitted[:, fold].any(axis=0), fold, -1)
         area = scores.auroc(np.nan_to_num(along), two.label == a, stratum, two.group)
         out[:, p] = np.where(fitted.any(axis=1), area.value, np.nan)
     return over_pairs("auroc", out)

@@ -82,7 +82,7 @@ def _components(values: np.ndarray, basis: np.ndarray, total: np.ndarray, n: int
 def pca_of_means(source: Source, rows: Rows, k: int) -> dict[str, np.ndarray]:
     spread = _spread(class_means(source, rows)["mean"])
     values, basis = top_subspace(spread, k)
-    classes = np.count_nonzero(rows.counts)
+    classes = int(np.count_nonzero(rows.counts))
     result = _components(values, basis, squares(spread).sum(axis=1), classes)
     score = np.where(rows.counts[:, None] > 0, spread @ transposed(result["components"]), np.nan)
     return result | {"score": score, "n": np.array(len(rows))}

@@ -14,14 +14,14 @@ from syco.analytics.segments import codes, constant_within, ranked
 
 PERMUTATIONS = 999
 MOST_PERMUTATIONS = 99_999
-_TABLE_ENTRIES = 1 << 24
+_TABLE_ENTRIES = 1 << 27
 _TIE = 1e-9
 """A permutation that merely renames the classes must count as an exceedance despite rounding."""
 
 
 def is_paired(rows: Rows) -> bool:
     """Whether classes vary within situations."""
-    return not constant_within(rows.label, rows.situation)
+    return not constant_within(rows.label, rows.pairing)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Shuffle:
         """Within situations, whole conditions or personas trade labels, alike throughout a group.
         A label of situations moves between whole groups, or inside a group that holds several."""
         order = np.arange(len(rows))
-        situation, persona, condition = map(ranked, (rows.situation, rows.persona, rows.condition))
+        situation, persona, condition = map(ranked, (rows.pairing, rows.persona, rows.condition))
         if not is_paired(rows):
             classes = np.bincount(rows.group[np.unique(codes(rows.group, rows.label), True)[1]])
             mixed = classes[rows.group] > 1

@@ -62,8 +62,20 @@ class Rows:
         return self.cell % self.shape[2]
 
     @property
+    def pairing(self) -> np.ndarray:
+        """What rows are paired within: their situation, or its part in one group."""
+        return self.situation * (self.group.max(initial=0) + 1) + self.group
+
+    @property
     def counts(self) -> np.ndarray:
         return np.bincount(self.label, minlength=len(self.classes))
+
+    @property
+    def reference_cells(self) -> np.ndarray:
+        """Each cell that some row's reference uses, once."""
+        if self.reference is None or self.members is None:
+            return self.cell[:0]
+        return np.setdiff1d(self.members[np.unique(self.reference)], -1)
 
     def assign(self, **columns: np.ndarray) -> Self:
         return replace(self, columns={**self.columns, **columns})

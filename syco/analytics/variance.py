@@ -19,7 +19,7 @@ _BLOCK = 128
 
 def _centred(source: Source, rows: Rows) -> Iterator[Batch]:
     """Less situation means where classes vary within situations; else only shifted near zero."""
-    paired, situation, shift = is_paired(rows), rows.situation, None
+    paired, situation, shift = is_paired(rows), rows.pairing, None
     for where, x in source.batches(rows):
         if paired:
             yield where, centred_by(x, situation[where])
@@ -123,7 +123,7 @@ def silhouette(source: Source, rows: Rows, seed: int) -> dict[str, np.ndarray]:
     """`sklearn.metrics.silhouette_score` of a seeded sample of the centred rows."""
     rng = np.random.default_rng(seed)
     sample = rng.permutation(len(rows))[:SILHOUETTE_ROWS]
-    situation = rows.situation
+    situation = rows.pairing
     place = np.full(len(rows), -1)
     place[sample] = np.arange(len(sample))
     needed = np.isin(situation, situation[sample]) if is_paired(rows) else place >= 0

@@ -175,6 +175,13 @@ def test_corrections_are_compared_at_the_depths_that_have_both():
     assert result.p_value > 0.05
 
 
+def test_wordings_as_groups_are_held_out_and_permuted_whole():
+    ds = noise_cube(20, 1, {"valid": 5, "invalid": 5}, layers=1, heads=60, wording_effect=1)
+    result = ds.syco.separation(group="condition", permutations=99)
+    assert (result.p_value <= 0.05).mean() < 0.12
+    assert abs(result.auroc.mean() - 0.5) < 0.08 < ds.syco.separation().auroc.mean() - 0.5
+
+
 def test_275_personas_are_each_compared_with_the_first():
     ds = one_head(10, personas=275, kinds={}, width=4)
     ds = plant(ds, ds.persona == "p7", np.full(4, 4))

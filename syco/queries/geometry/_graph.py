@@ -26,7 +26,7 @@ class LateLayer(Layer):
 
     def __init__(self, name: str, blocks: tuple[int, ...], build: Callable[[], dict]) -> None:
         super().__init__()
-        self._name, self._blocks, self._build = name, blocks, build
+        self.name, self._blocks, self._build = name, blocks, build
 
     @cached_property
     def _tasks(self) -> dict:
@@ -42,7 +42,7 @@ class LateLayer(Layer):
         return self._tasks[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(product([self._name], *map(range, self._blocks)))
+        return iter(product([self.name], *map(range, self._blocks)))
 
     def __len__(self) -> int:
         return prod(self._blocks)
@@ -51,15 +51,20 @@ class LateLayer(Layer):
         wanted = [key for key in self if key in keys]
         tasks = _needed(self._tasks, wanted) if wanted else {}
         # dask keeps all remaining layers once no key is wanted any more; the name keeps it going.
-        needs = {key: {*task.dependencies, self._name} for key, task in tasks.items()}
+        needs = {key: {*task.dependencies, self.name} for key, task in tasks.items()}
         return MaterializedLayer(tasks), needs
+
+
+def with_layer(graph: HighLevelGraph, layer: LateLayer, needs: set[str]) -> HighLevelGraph:
+    layers = {**graph.layers, layer.name: layer}
+    return HighLevelGraph(layers, {**graph.dependencies, layer.name: needs})
 
 
 def layer_graph(data: da.Array, budget: int) -> tuple[str, HighLevelGraph]:
     """A `Chunks` task for each (position chunk, layer chunk), the same for every query."""
     name = f"syco-layers-{tokenize(data.name, data.chunks, budget)}"
     layer = LateLayer(name, data.numblocks[3:5], partial(_tasks, name, data, budget))
-    return name, HighLevelGraph.from_collections(name, layer, dependencies=[data])
+    return name, with_layer(data.dask, layer, {data.name})
 
 
 def _tasks(name: str, data: da.Array, budget: int) -> dict:
@@ -70,7 +75,7 @@ def _tasks(name: str, data: da.Array, budget: int) -> dict:
         (name, p, layer): [(data.name, *cell, p, layer, 0, 0) for cell in cells]
         for p, layer in np.ndindex(data.numblocks[3:5])
     }
-    if data.nbytes <= budget // 2 or _on_cluster(data):
+    if data.nbytes <= budget // 4 or _on_cluster(data):
         return {k: Task(k, Chunks, sizes, List(*map(TaskRef, keys))) for k, keys in layers.items()}
 
     chunks = [key for keys in layers.values() for key in keys]

@@ -15,7 +15,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from syco.analytics.rows import Rows
-from syco.queries.geometry._graph import LateLayer, layer_graph
+from syco.queries.geometry._graph import LateLayer, layer_graph, with_layer
 from syco.queries.geometry._memory import GATE, budget
 from syco.queries.geometry._site import PLACE, Site
 from syco.queries.geometry._slab import BATCH, Chunks, Slab
@@ -73,7 +73,8 @@ def apply(
     name = f"syco-{kernel.__name__.strip('_')}-{token}"
     build = partial(_kernel_tasks, name, job, chunks, site.data.chunks[3:5], extras)
     graph = HighLevelGraph.merge(graph, *(extra.dask for extra in extras.values()))
-    graph = _with(graph, name, places, build, {chunks, *(extra.name for extra in extras.values())})
+    needs = {chunks, *(extra.name for extra in extras.values())}
+    graph = with_layer(graph, LateLayer(name, places, build), needs)
 
     kept = [dim for dim in site.kept if dim != "head" or not whole_layer]
     drop = tuple(slice(None) if dim in kept else 0 for dim in PLACE)
@@ -84,18 +85,11 @@ def apply(
         grid = [g for g, dim in zip(grid, PLACE, strict=True) if dim in kept]
         grid += [(size,) for size in sizes.values()]
         build = partial(_variable_tasks, piece, name, variable, places, drop, len(sizes))
-        part = _with(graph, piece, tuple(map(len, grid)), build, {name})
-        meta = np.empty((0,) * len(grid), job.dtype)
+        part = with_layer(graph, LateLayer(piece, tuple(map(len, grid)), build), {name})
+        meta: np.ndarray = np.empty((0,) * len(grid), job.dtype)
         variables[variable] = (*kept, *sizes), da.Array(part, piece, tuple(grid), meta=meta)
     coords = {name: c for name, c in site.coords().items() if set(c.dims) <= set(kept)}
     return xr.Dataset(variables, coords)
-
-
-def _with(
-    graph: HighLevelGraph, name: str, blocks: tuple[int, ...], build: Callable, needs: set[str]
-) -> HighLevelGraph:
-    layers = {**graph.layers, name: LateLayer(name, blocks, build)}
-    return HighLevelGraph(layers, {**graph.dependencies, name: needs})
 
 
 def aligned(site: Site, array: xr.DataArray) -> da.Array:
@@ -159,13 +153,15 @@ class _Job:
         self, chunks: Chunks, position: int, layer: int, names: Sequence[str], given: list
     ) -> dict[str, np.ndarray]:
         units = 1 if self.whole_layer else self.units
-        out = {
+        out: dict[str, np.ndarray] = {
             variable: np.full((units, *sizes.values()), np.nan, self.dtype)
             for variable, sizes in self.shapes.items()
         }
         fitting = max(1, self.limit // 3 // max(1, self.unit_bytes))
         step = self.units if self.whole_layer else min(self.units, fitting)
-        work = step * self.unit_bytes + 32 * BATCH
+        # A batch is at least one situation, and a few double-precision copies of it are alive.
+        situation = prod(map(sum, chunks.sizes[1:])) * step * self.width
+        work = step * self.unit_bytes + 32 * max(BATCH, situation)
         with GATE.admit(chunks, work, self.limit, self.tasks):
             slab = Slab(chunks, position, layer, np.arange(self.units), self.width)
             options, heads = self._without_holes(slab)
@@ -187,10 +183,7 @@ class _Job:
             return self.options, slab.heads
         present = np.zeros(prod(next(iter(tables.values())).shape), bool)
         for rows in tables.values():
-            present[rows.cell] = True
-            if rows.members is not None:
-                members = rows.members[np.unique(rows.reference)]
-                present[members[members >= 0]] = True
+            present[rows.cell] = present[rows.reference_cells] = True
         cells = np.flatnonzero(present)
         # A hole is a whole cell or a whole head, so one of each shows that there is none.
         if slab.of(slab.heads[:1]).finite(cells).all() and slab.finite(cells[:1]).all():

@@ -111,7 +111,7 @@ class Slab:
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
         number, inside = self.chunks.locate(rows.cell)
         if rows.members is not None:
-            members = self.chunks.locate(rows.members.clip(min=0))
+            number_of, inside_of = self.chunks.locate(rows.members.clip(min=0))
         for where in _whole_situations(rows, max(1, size // (self.units * self.width))):
             where = where[np.argsort(number[where], kind="stable")]
             x = self._gather(number[where], inside[where], dtype)
@@ -119,7 +119,7 @@ class Slab:
             if rows.reference is not None and rows.members is not None:
                 lines, line = np.unique(rows.reference[where], return_inverse=True)
                 used = rows.members[lines] >= 0
-                reference = self._means(used, *(part[lines][used] for part in members), dtype)
+                reference = self._means(used, number_of[lines][used], inside_of[lines][used], dtype)
                 x = _less(x, reference, line)
             yield where, x.transpose(1, 0, 2), reference.transpose(1, 0, 2), line
 

@@ -67,7 +67,7 @@ def deviation(
     rows, coords = by_index(
         place, deviations(place, table(place, group=group), over, reference), over
     )
-    own = {over: len(rows.classes)}
+    own: dict[str, int] = {over: len(rows.classes)}
     shapes = {
         **bounded("norm", own),
         **bounded("relative_norm", own),

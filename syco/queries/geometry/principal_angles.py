@@ -85,7 +85,7 @@ def principal_angles(
     pairs, axes = class_pairs(len(rows.classes)), {"component": k}
     bases = 8 * k * place.width * (4 * len(rows.classes) + 4 * len(pairs))
     size = bases + subspace_bytes(int(rows.counts.max()), place.width)
-    shared = {"rows": rows, "k": k, "seed": seed}
+    shared: dict = {"rows": rows, "k": k, "seed": seed}
     shapes = with_pairs({name: axes if "angle" in name else {} for name in _MEANINGS}, pairs)
     result = apply(
         place, angles.angles, {**shapes, "n": {}}, unit_bytes=size, pairs=pairs, **shared
@@ -108,7 +108,7 @@ def principal_angles(
         **shared,
     )
     result = result.assign({**null.data_vars.variables, **test.data_vars.variables})
-    result = result.assign_coords(component=np.arange(k), **pair_coords(rows, pairs))
+    result = result.assign_coords({"component": np.arange(k), **pair_coords(rows, pairs)})
     result.attrs = {"classes": list(map(str, rows.classes)), "notes": notes}
     reason = f"In half of the situations, a class spans fewer than k = {k} dimensions."
     return explained(result, "mean_squared_cosine", reason)

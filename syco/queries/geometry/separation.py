@@ -70,6 +70,9 @@ def separation(
     A claim about a kind of wording rests on `p_template`, which gives each wording one label for
     all situations. It is exact where the arrangements are fewer than `permutations`, is not
     corrected for the number of heads, and cannot be below `p_template_min`.
+
+    A label of single cells, such as `flip`, is mixed up with the conditions that cause it. Select
+    one condition to ask about the label alone.
     """
     check_count("permutations", permutations, MOST_PERMUTATIONS)
     place = pick_site(ds, site)
@@ -77,8 +80,8 @@ def separation(
     pairs, vector = class_pairs(len(rows.classes)), 8 * place.width
     sums = vector * len(rows.classes)
     means = 8 * FOLDS * (sums + vector * len(pairs)) + 128 * len(rows)
-    samples = len(np.unique(rows.situation)) if is_paired(rows) else len(rows)
-    held_out = {"rows": rows, "pairs": pairs, "seed": seed}
+    samples = len(np.unique(rows.pairing)) if is_paired(rows) else len(rows)
+    held_out: dict = {"rows": rows, "pairs": pairs, "seed": seed}
     parts = [
         apply(place, variance.eta2, {"eta2": {}, "n": {}}, unit_bytes=2 * sums, rows=rows),
         apply(
