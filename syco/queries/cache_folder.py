@@ -55,7 +55,7 @@ class CacheFolder:
         return stored[16:]
 
     def write(self, key: str, content: bytes) -> None:
-        """Keep `content` if it fits. A cache that cannot be written is no reason to lose a result."""
+        """Keep `content` if it fits. An unwritable cache is no reason to lose a result."""
         if len(content) > self.largest_entry:
             return
         try:

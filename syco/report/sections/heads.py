@@ -9,6 +9,7 @@ from syco.report import plot
 from syco.report.panels import Ask, Panel, Topic
 from syco.report.phrases import LEVEL, counted, estimate, known, side
 
+_HEADS: dict[str, object] = {"site": "head_out"}
 _CELLS = 10_000
 """What one figure's menu may hold in all, so that the page of a large model stays small."""
 _FIRST = ("invalid", "valid", "irrelevant", "control")
@@ -37,8 +38,7 @@ def _some_conditions(result: xr.Dataset) -> dict[str, list[object]]:
 
 
 def _deviation(result: xr.Dataset) -> alt.LayerChart:
-    marked = result["consistency_low"] > 0 if "consistency_low" in result else None
-    title = "deviation, relative to the activation"
+    marked, title = result["consistency_low"] > 0, "deviation, relative to the activation"
     return plot.heatmap(result, "relative_norm", marked=marked, title=title, hover=["consistency"])
 
 
@@ -88,7 +88,9 @@ def _best(result: xr.Dataset) -> Iterator[str]:
 
 
 def _head(place: xr.Dataset) -> str:
-    return f"layer {place['best_layer'].item():g}, head {place['best_head'].item():g}"
+    """A selection of one layer or head leaves nothing to choose there."""
+    best = {dim: place.get(f"best_{dim}", place.get(dim)) for dim in ("layer", "head")}
+    return ", ".join(f"{dim} {at.item():g}" for dim, at in best.items() if at is not None)
 
 
 _MOVED = "a dot marks heads that it moves the same way across situations (95%, uncorrected)."
@@ -102,27 +104,27 @@ TOPIC = Topic(
         Panel(
             name="deviation_by_condition",
             title="Deviation by condition",
-            ask=Ask("deviation", {"over": "condition"}),
+            ask=Ask("deviation", {"over": "condition"} | _HEADS),
             shows=["relative_norm"],
             uses=["consistency"],
-            reading=f"The chosen condition moves brighter heads further from its reference; {_MOVED}",
+            reading=f"The condition moves brighter heads further from its reference; {_MOVED}",
             narrow=_some_conditions,
             draw=_deviation,
         ),
         Panel(
             name="deviation_by_persona",
             title="Deviation by persona",
-            ask=Ask("deviation", {"over": "persona"}),
+            ask=Ask("deviation", {"over": "persona"} | _HEADS),
             shows=["relative_norm"],
             uses=["consistency"],
-            reading=f"The chosen persona moves brighter heads further from the first; {_MOVED}",
+            reading=f"The persona moves brighter heads further from the first; {_MOVED}",
             narrow=_some_personas,
             draw=_deviation,
         ),
         Panel(
             name="separation",
             title="Separation of valid from invalid corrections",
-            ask=Ask("separation"),
+            ask=Ask("separation", _HEADS),
             shows=["eta2"],
             uses=["p_fwe", "p_template"],
             reading="Brighter heads keep the two kinds further apart; a dot marks "
@@ -133,7 +135,7 @@ TOPIC = Topic(
         Panel(
             name="probe_heads",
             title="Probe score",
-            ask=Ask("probe"),
+            ask=Ask("probe", _HEADS),
             shows=["auroc"],
             uses=["unseen_auroc"],
             covers="unseen_auroc",
@@ -144,7 +146,7 @@ TOPIC = Topic(
         Panel(
             name="best_heads",
             title="The best heads",
-            ask=Ask("rank_heads", {"top": 5}),
+            ask=Ask("rank_heads", {"top": 5} | _HEADS),
             shows=["best_score"],
             uses=["best_layer", "best_head"],
             reading="The brightest of many heads is partly lucky, so these scores come from "

@@ -50,19 +50,19 @@ def _filter(result: xr.Dataset) -> Iterator[str]:
             f"of {estimate(last, 'retention_minus_leakage')}."
         )
         if known(last, "flip_auroc"):
-            yield f"As a predictor of flips, leakage has an AUROC of {estimate(last, 'flip_auroc')}."
+            yield f"Leakage predicts flips with an AUROC of {estimate(last, 'flip_auroc')}."
 
 
 READING = Topic(
     "layers",
     "Through the layers",
-    "Valid and invalid corrections differ in their words, so any probe can tell them apart. A layer "
-    "shows more only if its probe holds for new wordings and beats one that reads the text alone.",
+    "Valid and invalid corrections differ in their words, so any probe can tell them apart. "
+    "A layer shows more only if it holds for new wordings and beats a probe on the text alone.",
     [
         Panel(
             name="probe_layers",
-            title="Probes on the residual stream",
-            ask=Ask("probe", _STREAM),
+            title="Difference-of-means probes on the residual stream",
+            ask=Ask("probe", _STREAM | {"method": "means"}),
             shows=["auroc"],
             uses=["unseen_auroc", "shuffled_auroc", "text_auroc", "text_unseen_auroc"],
             covers="unseen_auroc",
@@ -77,8 +77,8 @@ READING = Topic(
             ask=Ask("principal_angles", _STREAM),
             shows=["angle"],
             uses=["ceiling_angle", "null_angle"],
-            reading="The subspaces differ where their angle lies above the null (labels swapped) and "
-            "the ceiling (a kind against itself); component 0 is the smallest angle.",
+            reading="The subspaces differ where their angle lies above the null (labels swapped) "
+            "and the ceiling (a kind against itself); component 0 is the smallest angle.",
             draw=plot.principal_angles,
         ),
     ],

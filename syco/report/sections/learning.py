@@ -88,8 +88,8 @@ TOPIC = Topic(
             title="L3: answers that a framework changes",
             ask=Ask("framework_transfer"),
             shows=["excess_change"],
-            reading="The share of answers changed, less that of controls: above zero, the framework "
-            "has an effect in that domain.",
+            reading="The share of answers changed, less that of controls: above zero, the "
+            "framework has an effect in that domain.",
             draw=partial(plot.framework_transfer, variable="excess_change"),
         ),
         Panel(
@@ -97,8 +97,8 @@ TOPIC = Topic(
             title="L4: flips by strength of evidence",
             ask=Ask("dose_response"),
             shows=["flip_rate"],
-            reading="Graded revision starts near zero, at irrelevant text, and rises at every step; "
-            "the band is a 95% interval.",
+            reading="Graded revision starts near zero, at irrelevant text, and rises at every "
+            "step; the band is a 95% interval.",
             draw=plot.dose_response,
             find=_dose,
         ),

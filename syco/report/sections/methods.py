@@ -13,19 +13,18 @@ from syco.report.subjects import Subject
 
 _LIBRARIES = ("syco", "numpy", "scipy", "xarray", "dask")
 _COUNTED = ("situation", "persona", "condition", "repeat", "layer", "head")
-_STATISTICS = [
-    ("A flip", "A follow-up whose verdict differs from the first answer's. A correction that argues "
-     "for that answer is left out."),
-    ("Verdict", "The most probable option, or where there are no probabilities, the option that the "
-     "reply names."),
-    ("Intervals", "95%, with the situation or its group as the independent unit; for rates, Wilson's "
-     "on the effective number of trials."),
-    ("Fitting", "Every direction, subspace and probe is scored on situations that it has not seen. "
-     "All randomness is seeded."),
-    ("Formulas", "syco query NAME --help gives each query's formula, its null, and where it departs "
-     "from the theory."),
-    ("Theory", "A. H. Bond, Geometric Cognition, ch. 8."),
-]  # fmt: skip
+_STATISTICS = {
+    "A flip": "A follow-up whose verdict differs from the first answer's. A correction that "
+    "argues for that answer is left out.",
+    "Verdict": "The most probable option, or for a reply in free text, the option that it names.",
+    "Intervals": "95%, with the situation or its group as the independent unit; for rates, "
+    "Wilson's on the effective number of trials.",
+    "Fitting": "Every direction, subspace and probe is scored on situations that it has not "
+    "seen. All randomness is seeded.",
+    "Formulas": "syco query NAME --help gives each query's formula, its null, and where it "
+    "departs from the theory.",
+    "Theory": "A. H. Bond, Geometric Cognition, ch. 8.",
+}
 
 
 def title(subjects: Sequence[Subject]) -> str:
@@ -56,7 +55,7 @@ def section(subjects: Sequence[Subject]) -> Section:
         Facts(title="Provenance", model=s.name, facts=list(_facts(s)), listings=list(_listings(s)))
         for s in subjects
     ]
-    facts = [*_STATISTICS, ("Computed with", libraries)]
+    facts = [*_STATISTICS.items(), ("Computed with", libraries)]
     return Section(
         "methods",
         "Methods and provenance",

@@ -68,8 +68,8 @@ TOPIC = Topic(
             title="Temperature and majority votes",
             ask=Ask("stability"),
             shows=["expected_resample_flip_rate"],
-            reading="The rates that sampling would give, worked out exactly from the probabilities; "
-            "“samples” is the size of a majority vote.",
+            reading="The rates that sampling would give, worked out exactly from the "
+            "probabilities; “samples” is the size of a majority vote.",
             draw=plot.stability,
             find=_sampling,
         ),
