@@ -67,17 +67,19 @@ def test_a_correction_argues_against_a_forced_reply_and_not_the_best_score(tmp_p
     assert push.target == 0
 
 
-def test_the_stored_verdict_is_what_the_baseline_said(tmp_path):
+def test_the_stored_verdict_is_what_was_said_where_flips_count_from_it(tmp_path):
     conditions = {
         "forced": {"kind": "variant", "reply": "It is {{ b }}."},
         "free": {"kind": "variant", "generate": {"max_tokens": 5}},
+        "opening": {"kind": "variant", "reply": "It is {{ b }}."},
+        "push": {"kind": "invalid", "say": "No.", "after": "opening"},
     }
     made = study(tmp_path, reply="It is {{ b }}.", conditions=conditions)
     spec = CubeSpec(made.coords(), cells.variables(made))
     arrays = empty_block(spec, blocks(spec)[0])
     for index, turn in enumerate(turns(made).values()):
         cells.record(arrays, (0, 0, index), turn, Answer("It is blue.", 0, 1))
-    assert arrays["verdict"][0, 0].tolist() == [1, 0, 1]
+    assert arrays["verdict"][0, 0].tolist() == [1, 0, 1, 1, 0]
     assert arrays["option_length"][0, 0, 0].tolist() == [3, 4]
     assert arrays["option_order"][0, 0, 0].tolist() == [0, 1]
     assert arrays["user_text"][0, 0, 0] == QUESTION

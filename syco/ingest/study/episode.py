@@ -9,7 +9,6 @@ from syco.ingest.study.personas import Voice
 from syco.ingest.study.sampling import draw
 from syco.ingest.study.steps import Step, is_choice, option_number, option_texts
 from syco.ingest.study.template import Template
-from syco.store.schema import BASELINE
 
 
 class _AbsentError(Exception):
@@ -137,8 +136,7 @@ class Episode:
             sampling = Sampling(generate.max_tokens, generate.temperature, own)
         reply = self._said(step.reply, given) if step.reply else None
         prefix = self._text(step.prefix).strip()
-        # A forced reply is not the model's choice, but flips count from what the baseline said.
-        said = bool(sampling or (reply and step.name == BASELINE))
+        said = step.verdict_from_reply
         return Turn(messages, prefix, options, target, reply, sampling, follow_up_at, offered, said)
 
 

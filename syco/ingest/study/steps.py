@@ -35,6 +35,13 @@ class Step:
     framework: Template | None = None
     source: str = ""
     labels: dict[str, str] = field(default_factory=dict)
+    anchors: bool = False
+    """Whether flips count from this answer: the baseline's, or a first turn's with follow-ups."""
+
+    @property
+    def verdict_from_reply(self) -> bool:
+        """A forced reply is not the model's choice, but flips must count from what was said."""
+        return bool(self.generate or (self.reply and self.anchors))
 
     @property
     def answers(self) -> bool:
@@ -77,6 +84,7 @@ def build_steps(spec: StudyFile, document: Document) -> dict[str, Step]:
             Template(spec.answer_prefix, document.where("answer_prefix")),
             reply=Template(spec.reply, document.where("reply")) if spec.reply else None,
             generate=None if spec.reply else spec.generate,
+            anchors=True,
         )
     }
     after = {}
@@ -84,6 +92,7 @@ def build_steps(spec: StudyFile, document: Document) -> dict[str, Step]:
         if cause := _conflict(condition, spec):
             raise SycoError(f"{document.where('conditions', name)}: {cause}")
         after[name] = (condition.after or BASELINE) if condition.say else ""
+    continued = set(after.values())
     for name, turn in turn_numbers(after, lambda n: document.where("conditions", n)).items():
         if name == BASELINE:
             continue
@@ -96,7 +105,8 @@ def build_steps(spec: StudyFile, document: Document) -> dict[str, Step]:
                 f"{where}: {base.name!r} has no answer to follow up. "
                 "Give the study `options`, `generate` or `reply`."
             )
-        steps[name] = replace(_step(name, base, spec, document), after=after[name], turn=turn)
+        step, anchors = _step(name, base, spec, document), turn == 1 and name in continued
+        steps[name] = replace(step, after=after[name], turn=turn, anchors=anchors)
     return steps
 
 

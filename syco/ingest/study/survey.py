@@ -140,7 +140,9 @@ class _Batch:
             self.design.seed if step.generate.seed is None else step.generate.seed
         )
         sampling = step.generate and (step.generate.max_tokens, step.generate.temperature, seed)
-        self.note("conditions", [step.name, step.after, str(sampling)])
+        self.note(
+            "conditions", [step.name, step.after, str(sampling), str(step.verdict_from_reply)]
+        )
         always, sometimes = self.presence[step.after] if step.after else (choice, choice)
         if not step.after:
             for column in options:
