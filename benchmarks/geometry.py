@@ -1,6 +1,7 @@
-"""Deviation, separation and angles beside scripts, and one-pass queries beside a bare read.
-
-Every side reads the same stored cube on all cores, and syco's result cache starts empty.
+"""The cube is synthetic, with the heads of SmolLM2-135M and bfloat16 values, and syco's result
+cache starts empty unless a row says warm. The scripts read it with xarray, a layer to a process
+on all cores, and must give syco's numbers. One-pass queries stand beside a bare read of the same
+chunks from the page cache. At ten times the rows there are fewer layers.
 """
 
 import os
@@ -18,7 +19,6 @@ import syco
 from benchmarks import geometry_peers, synthetic
 from benchmarks.harness import Measurement, Settings, Timing, timed, timed_command
 
-SHAPE = synthetic.Shape(layers=30, heads=9, d_head=64)
 SCRIPTED = {
     "deviation": ["norm", "relative_norm", "consistency", "vector"],
     "separation": ["eta2", "p_value", "distance2", "auroc", "silhouette"],
@@ -34,8 +34,9 @@ _SAMPLED = {"p_value": 0.1, "silhouette": 0.01}
 """The two sides draw their own permutations and samples."""
 
 
-def run(settings: Settings, shape: synthetic.Shape = SHAPE) -> Iterator[Measurement]:
-    cube, situations = settings.folder / "geometry.zarr", 200 * settings.scale
+def run(settings: Settings) -> Iterator[Measurement]:
+    shape = synthetic.Shape(layers=12 if settings.scale == 1 else 6, heads=9, d_head=64)
+    cube, situations = settings.folder / "geometry.zarr", 400 * settings.scale
     synthetic.write(cube, shape, situations, settings.seed)
     rows = situations * shape.personas * len(synthetic.KINDS)
     size = f"{shape.layers * shape.heads} heads x {rows:,} rows x {shape.d_head}"
@@ -52,7 +53,7 @@ def run(settings: Settings, shape: synthetic.Shape = SHAPE) -> Iterator[Measurem
         yield Measurement(f"{name}, warm", size, "Python", warm)
         scores = ",".join(variable for variable in variables if variable != "vector")
         with _empty_cache(settings):
-            for work in (name, f"{name}, warm"):
+            for work in (name, f"{name}, warm")[: 1 + (name in SCRIPTED)]:
                 command = timed_command("query", name, cube, "--var", scores)
                 yield Measurement(work, size, "CLI", command, detail="includes start-up")
 

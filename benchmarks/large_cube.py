@@ -43,7 +43,7 @@ def main() -> None:
     cube = options.folder / f"{situations}x{shape.layers}.zarr"
     if not cube.exists():
         synthetic.write(cube, shape, situations, seed=0)
-    print(f"{situations * shape.situation_bytes / 1e9:.1f} GB, {situations:,} situations\n")
+    print(f"{situations * shape.situation_bytes / 1e9:.2f} GB, {situations:,} situations\n")
     print("| query | site | layers | seconds | peak GB |\n|---|---|---|---|---|")
     geometric = [name for name, family in registry.families().items() if family == "geometry"]
     peaks = []

@@ -16,7 +16,7 @@ from dask.task_spec import List, Task, TaskRef
 
 from syco.analytics.rows import Rows
 from syco.queries.geometry._graph import LateLayer, layer_graph, with_layer
-from syco.queries.geometry._memory import GATE, budget
+from syco.queries.geometry._memory import GATE, budget, on_own_thread
 from syco.queries.geometry._site import PLACE, Site
 from syco.queries.geometry._slab import BATCH, Chunks, Slab
 
@@ -162,7 +162,8 @@ class _Job:
         # A batch is at least one situation, and a few double-precision copies of it are alive.
         situation = prod(map(sum, chunks.sizes[1:])) * step * self.width
         work = step * self.unit_bytes + 32 * max(BATCH, situation)
-        with GATE.admit(chunks, work, self.limit, self.tasks):
+
+        def fill() -> None:
             slab = Slab(chunks, position, layer, np.arange(self.units), self.width)
             options, heads = self._without_holes(slab)
             for start in range(0, len(heads), step):
@@ -173,6 +174,12 @@ class _Job:
                     results = self.kernel(slab.of(some), **options, **own)
                 for variable, values in out.items():
                     values[0 if self.whole_layer else some] = results[variable]
+
+        with GATE.admit(chunks, work, self.limit, self.tasks):
+            if chunks.held:
+                on_own_thread(fill)
+            else:
+                fill()
         return out
 
     def _without_holes(self, slab: Slab) -> tuple[Mapping[str, Any], np.ndarray]:

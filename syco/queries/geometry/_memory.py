@@ -4,12 +4,14 @@ dask starts as many tasks as it has threads, whatever they weigh. So a task read
 once it has been admitted here.
 """
 
+import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -96,6 +98,20 @@ def _blas() -> ThreadpoolController:
 @lru_cache(maxsize=1)
 def _find_blas(_modules: int) -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
+
+
+def on_own_thread(work: Callable[[], None]) -> None:
+    """Run `work` on one of as few threads as have ever been needed at once.
+
+    The allocator keeps freed memory for each thread, so layers that took turns on all of dask's
+    threads would leave several times the budget behind.
+    """
+    _threads(os.getpid()).submit(work).result()
+
+
+@cache
+def _threads(_process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(CPU_COUNT, "syco")
 
 
 GATE = Gate()
