@@ -12,7 +12,7 @@ import pytest
 
 from syco.errors import SycoError
 from syco.ingest.driver import run_plan
-from syco.store import shards
+from syco.store import block_writer
 from syco.store.writer import CubeWriter
 from tests.cluster import can_mount, with_disk
 from tests.processes import ROOT, recorded, running, wait_while_running
@@ -80,7 +80,7 @@ def test_an_orphan_that_wakes_in_the_middle_of_a_write_cannot_touch_the_next_run
     tmp_path, monkeypatch
 ):
     plan, cube = ToyPlan(str(tmp_path)), tmp_path / "cube.zarr"
-    encode = shards.encode
+    write_file = block_writer.write_file
     with ExitStack() as earlier, ExitStack() as later:
         first = earlier.enter_context(CubeWriter(cube, plan.spec))
         orphan, block = first.block_writer(), first.pending()[0]
@@ -92,9 +92,9 @@ def test_an_orphan_that_wakes_in_the_middle_of_a_write_cannot_touch_the_next_run
             earlier.close()
             run_plan(plan, cube)
             later.enter_context(CubeWriter(cube, plan.spec))
-            return encode(*arguments)
+            return write_file(*arguments)
 
-        monkeypatch.setattr(shards, "encode", stall_until_resumed)
+        monkeypatch.setattr(block_writer, "write_file", stall_until_resumed)
         with pytest.raises(SycoError):
             orphan.write(block, arrays)
     assert_as_clean(cube, plan)

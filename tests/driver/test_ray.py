@@ -80,4 +80,4 @@ def test_a_crash_of_ray_itself_is_one_line_and_leaves_nothing_running(tmp_path):
         foreman.kill()
         said = process.communicate()[1]
     assert said.splitlines()[-1].startswith("syco: Ray stopped unexpectedly")
-    wait_for(lambda: not alive(family), seconds=5)
+    assert alive(family) == []

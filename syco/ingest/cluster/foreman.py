@@ -5,19 +5,14 @@ import shutil
 import signal
 import sys
 import threading
-import time
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import psutil
-
 from syco.ingest.cluster import session
 from syco.ingest.cluster.messages import Failed, Finished, Order, Survey
+from syco.ingest.cluster.sweep import sweep
 from syco.ingest.placement import Hardware
 from syco.ingest.worker import Report
-
-DYING_SECONDS = 20.0
 
 
 def main(driver: Connection, home: Path) -> None:
@@ -26,7 +21,7 @@ def main(driver: Connection, home: Path) -> None:
     def end() -> None:
         with ending:
             try:
-                _kill_descendants()
+                sweep(os.getpid())
                 shutil.rmtree(home)
             finally:
                 # This process leads its own group, which holds any child begun a moment ago.
@@ -66,19 +61,6 @@ def _work(order: Order, report: Report) -> Finished | Failed:
     from syco.ingest.cluster.crew import Crew
 
     return Crew(order, report).run()
-
-
-def _kill_descendants() -> None:
-    """Kill them and see them dead: only then are the GPUs free and the cube still."""
-    descendants = psutil.Process().children(recursive=True)
-    for process in descendants:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    deadline = time.monotonic() + DYING_SECONDS
-    for process in descendants:
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)
 
 
 if __name__ == "__main__":

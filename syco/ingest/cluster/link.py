@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 
 from syco.errors import SycoError
 from syco.ingest.cluster.messages import Failed, Finished, Order, Survey
+from syco.ingest.cluster.sweep import sweep
 from syco.ingest.placement import Hardware, Placement
 from syco.ingest.work import Plan
 from syco.ingest.worker import Job, Report
@@ -81,8 +81,6 @@ def _foreman(request: Order | Survey) -> Iterator[Iterator[Any]]:
             ours.close()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(LEAVING_SECONDS)
-            # A foreman that crashed has left Ray's agents in its group. macOS answers with a
-            # PermissionError when only zombies are left.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            # A foreman that has crashed or hung has not done this itself.
+            sweep(process.pid)
             process.wait()
