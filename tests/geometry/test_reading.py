@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import numpy as np
@@ -111,13 +112,21 @@ def blas_threads(source, rows):
     return {"threads": max(i["num_threads"] for i in threadpool_info() if i["user_api"] == "blas")}
 
 
-def test_side_by_side_kernels_get_one_blas_thread_each(monkeypatch):
-    monkeypatch.setattr("syco.queries.geometry._memory.CPU_COUNT", 2)
-    site = pick_site(noise_cube(4, layers=2))
-    with threadpool_limits(2, "blas"):
-        before = blas_threads(None, None)
-        assert (apply(site, blas_threads, {"threads": {}}, rows=table(site)).threads == 1).all()
-        assert blas_threads(None, None) == before
+def test_side_by_side_kernels_get_one_blas_thread_each_and_give_them_back(monkeypatch):
+    monkeypatch.setattr("syco.queries.geometry._threads.CPU_COUNT", 2)
+    site = pick_site(noise_cube(4, layers=6))
+    result = apply(site, blas_threads, {"threads": {}}, rows=table(site)).threads
+    result.compute()
+    original = blas_threads(None, None)["threads"]
+    with ThreadPoolExecutor(1) as passing:  # threadpoolctl heeds no other thread while this lives
+        passing.submit(threadpool_limits, 2, "blas")
+    try:
+        assert blas_threads(None, None) == {"threads": 2}
+        assert (result.compute(num_workers=3) == 1).all()
+        assert blas_threads(None, None) == {"threads": 2}
+    finally:
+        with ThreadPoolExecutor(1) as passing:
+            passing.submit(threadpool_limits, original, "blas")
 
 
 def test_names_are_the_same_for_the_same_question_only(monkeypatch):

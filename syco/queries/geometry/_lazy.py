@@ -16,7 +16,7 @@ from dask.task_spec import List, Task, TaskRef
 
 from syco.analytics.rows import Rows
 from syco.queries.geometry._graph import LateLayer, layer_graph, with_layer
-from syco.queries.geometry._memory import GATE, budget, on_own_thread
+from syco.queries.geometry._memory import GATE, budget
 from syco.queries.geometry._site import PLACE, Site
 from syco.queries.geometry._slab import BATCH, Chunks, Slab
 
@@ -175,11 +175,7 @@ class _Job:
                 for variable, values in out.items():
                     values[0 if self.whole_layer else some] = results[variable]
 
-        with GATE.admit(chunks, work, self.limit, self.tasks):
-            if chunks.held:
-                on_own_thread(fill)
-            else:
-                fill()
+        GATE.run(fill, chunks, work, self.limit, self.tasks)
         return out
 
     def _without_holes(self, slab: Slab) -> tuple[Mapping[str, Any], np.ndarray]:

@@ -1,25 +1,21 @@
-"""The memory budget and the BLAS threads that all of a process's kernels share.
+"""The memory budget that all of a process's kernels share.
 
 dask starts as many tasks as it has threads, whatever they weigh. So a task reads its layer only
 once it has been admitted here.
 """
 
-import os
-import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import cache, lru_cache
-from typing import Any, Protocol
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 from weakref import WeakSet
 
 import dask
 import numpy as np
-from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
-from threadpoolctl import ThreadpoolController
+
+from syco.queries.geometry._threads import BlasLimit, on_own_thread
 
 
 def budget() -> int:
@@ -42,11 +38,13 @@ class Gate:
         self._waiting: Counter[int] = Counter()
         self._working = 0
         self._running = 0
-        self._limiter: Any = None
+        self._blas: BlasLimit
 
-    @contextmanager
-    def admit(self, holder: Holder, work: int, limit: int, tasks: int) -> Iterator[None]:
-        """Wait until `holder` and `work` more bytes fit in `limit`, or until nothing else runs."""
+    def run(
+        self, kernel: Callable[[], None], holder: Holder, work: int, limit: int, tasks: int
+    ) -> None:
+        """Run `kernel`, one of `tasks`, once `holder` and `work` more bytes fit in `limit`, or
+        once nothing else runs."""
         with self._changed:
             self._waiting[id(holder)] += 1
             try:
@@ -55,18 +53,21 @@ class Gate:
                 self._waiting -= Counter([id(holder)])
             if not self._running:
                 side_by_side = max(1, min(tasks, limit // max(1, holder.held + work)))
-                self._limit_blas(max(1, CPU_COUNT // side_by_side))
+                self._blas = BlasLimit(side_by_side)
             self._resident.add(holder)
             self._working += work
             self._running += 1
         try:
-            yield
+            if holder.held:
+                on_own_thread(partial(self._blas.run, kernel))
+            else:
+                self._blas.run(kernel)
         finally:
             with self._changed:
                 self._working -= work
                 self._running -= 1
                 if not self._running:
-                    self._limiter.restore_original_limits()
+                    self._blas.release()
                 self._changed.notify_all()
 
     def _has_room(self, holder: Holder, work: int, limit: int) -> bool:
@@ -83,35 +84,6 @@ class Gate:
             evicted.forget()
             self._resident.discard(evicted)
         return True
-
-    def _limit_blas(self, threads: int) -> None:
-        blas = _blas()
-        allowed = min((library["num_threads"] for library in blas.info()), default=1)
-        self._limiter = blas.limit(limits=min(threads, allowed))
-
-
-def _blas() -> ThreadpoolController:
-    # Finding the libraries takes milliseconds, and only an import can add one.
-    return _find_blas(len(sys.modules))
-
-
-@lru_cache(maxsize=1)
-def _find_blas(_modules: int) -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
-def on_own_thread(work: Callable[[], None]) -> None:
-    """Run `work` on one of as few threads as have ever been needed at once.
-
-    The allocator keeps freed memory for each thread, so layers that took turns on all of dask's
-    threads would leave several times the budget behind.
-    """
-    _threads(os.getpid()).submit(work).result()
-
-
-@cache
-def _threads(_process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(CPU_COUNT, "syco")
 
 
 GATE = Gate()
