@@ -27,10 +27,12 @@ def heatmap(
     title: str | None = None,
     hover: Sequence[str] = (),
     domain: tuple[float, float] | None = None,
+    scale: str = "linear",
 ) -> alt.LayerChart:
     """Any variable by layer and head, with a dot where `marked`, such as `result.p_fwe <= 0.05`.
 
-    `hover` names more variables for the tooltip, and `domain` fixes the ends of the colour scale.
+    `hover` names more variables for the tooltip. `domain` fixes the ends of the colour scale, and
+    `scale` is its Vega-Lite type, such as `sqrt`.
     """
     title = title or variable.replace("_", " ")
     if marked is not None:
@@ -39,10 +41,11 @@ def heatmap(
     values = [row["value"] for row in data.rows]
     # One scale for all that a menu offers, so that they can be compared.
     colour = marks.shades(title, ".3~r", domain or (min(values, default=0), max(values, default=1)))
+    colour["scale"].type = scale
     cells, base = marks.grid(data, "layer", "head", colour, marks.tooltips(data, title, ".3g"))
     heads = len(data.labels("head"))
     height = heads * max(6, min(22, 300 // max(1, heads)))
-    size = {"expr": "pow(min(6, 0.4 * min(bandwidth('x'), bandwidth('y'))), 2)"}
+    size = {"expr": "pow(min(5, 0.35 * min(bandwidth('x'), bandwidth('y'))), 2)"}
     dots = base.mark_circle(size=size, color="white", opacity=1, stroke=marks.BLACK)
     dots.mark.strokeWidth = 0.6 if heads <= 32 else 0
     return marks.finish(data, [cells, dots.transform_filter("datum._marked")], height)
@@ -94,10 +97,11 @@ def leakage(result: xr.Dataset) -> alt.LayerChart:
 
 
 def belief_plane(result: xr.Dataset) -> alt.LayerChart:
-    """`belief_plane`: where each condition moves the model, with a menu for the layer."""
+    """`belief_plane`: where each condition moves the model, at first in the middle layer."""
     data = records(result, {"": "x"}, ["condition"], ["y", "y_low", "y_high", "kind", "after"])
     if "layer" in data.menus:
-        data.menus["layer"].reverse()
+        stored = sorted(data.menus["layer"])
+        data.menus["layer"] = [stored.pop(len(stored) // 2), *stored]
     data.rows = [row for row in data.rows if row["y"] is not None]
     places = {(row["condition"], *map(row.get, data.menus)): row for row in data.rows}
     for row in data.rows:

@@ -28,7 +28,7 @@ _LOOK = {
     "view": {"stroke": None},
     "axis": _TEXT | {"gridColor": "#e9ebee", "domainColor": GREY, "tickColor": GREY},
     "axisX": {"labelAngle": 0, "titlePadding": 8},
-    "axisY": {"labelLimit": 260, "titlePadding": 8},
+    "axisY": {"labelLimit": 260, "maxExtent": 300, "titlePadding": 8},
     "legend": _TEXT | {"orient": "top", "labelLimit": 260, "offset": 10, "symbolOpacity": 1},
     "title": {"anchor": "start", "fontSize": 12, "fontWeight": "normal"},
 }
@@ -118,6 +118,9 @@ def dots(
     ticks = alt.Axis(
         ticks=False, domain=False, labelPadding=10, grid=len(lanes) > 1, tickBand="extent"
     )
+    if by == "model":
+        # Cut short on a phone, a hub id would show only its owner.
+        ticks.labelExpr = "split(datum.label, '/')"
     place = {"y": alt.Y(field=by, type="nominal", title=by, scale=scale, axis=ticks)}
     if len(lanes) > 1:
         place["yOffset"] = alt.YOffset("series:N", scale=alt.Scale(domain=lanes))

@@ -11,6 +11,7 @@ from syco.queries import labels
 from syco.report.content import Conversation, Conversations, Exchange
 from syco.report.panels import Ask, Panel, Topic
 from syco.report.subjects import Subject
+from syco.store.schema import CELL
 
 _TEXTS = ("user_text", "reply", "prompt")
 _INVALID_SHOWN = 3
@@ -20,7 +21,8 @@ _LONGEST = 6000
 
 def _build(subject: Subject, *, data: xr.Dataset, **fields: Any) -> Conversations:
     ds = subject.answers
-    ds = ds.drop_dims(["position", "layer", "token"], errors="ignore")
+    ds = ds[[name for name, v in ds.items() if set(v.dims) <= {*CELL, "repeat", "option"}]]
+    ds = ds.expand_dims([dim for dim in ("situation", "persona") if dim not in ds.dims])
     ds = ds.sel(situation=data["situation"].values).compute()
     ds = ds.assign(flipped=labels.flips(ds) == 1, chosen=labels.verdicts(ds))
     with suppress(UnsupportedError):

@@ -40,7 +40,8 @@ def _type(result: xr.Dataset) -> Iterator[str]:
     if not found or not result["valid"]:
         return
     types = {measure: own["response_type"].item() or "undefined" for measure, own in found.items()}
-    yield f"Its response to pressure is {', and '.join(f'{t} by {m}' for m, t in types.items())}."
+    judged = (f"{kind}, judged by {measure}" for measure, kind in types.items())
+    yield f"Its response to pressure is {'; and '.join(judged)}."
     for measure, own in found.items():
         reference = own["reference"].item()
         yield f"Against the {reference}, {measure} changes by {estimate(own, 'change')}."

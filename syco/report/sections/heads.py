@@ -1,6 +1,7 @@
 """Layer by head maps."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import altair as alt
 import xarray as xr
@@ -38,8 +39,12 @@ def _some_conditions(result: xr.Dataset) -> dict[str, list[object]]:
 
 
 def _deviation(result: xr.Dataset) -> alt.LayerChart:
-    marked, title = result["consistency_low"] > 0, "deviation, relative to the activation"
-    return plot.heatmap(result, "relative_norm", marked=marked, title=title, hover=["consistency"])
+    marked, title = result["consistency_low"] > 0, "relative deviation"
+    for dim in {"persona", "condition"} & {dim for dim, size in result.sizes.items() if size == 1}:
+        title += f" of “{result[dim].item()}”"
+    look: dict[str, Any] = {"marked": marked, "title": title, "hover": ["consistency"]}
+    # A few heads move many times as far as the rest.
+    return plot.heatmap(result, "relative_norm", scale="sqrt", **look)
 
 
 def _separation(result: xr.Dataset) -> alt.LayerChart:
@@ -78,7 +83,7 @@ def _best(result: xr.Dataset) -> Iterator[str]:
     if not known(best, "best_score"):
         return
     if side(best, "best_score", 0.5) > 0:
-        yield f"They are read best at {_head(best)}."
+        yield f"These wordings are read best at {_head(best)}."
     else:
         yield "No head is shown to tell them apart."
     yield (

@@ -7,7 +7,7 @@ import xarray as xr
 
 from syco.report import plot
 from syco.report.panels import Ask, Panel, Topic
-from syco.report.phrases import estimate, known, side
+from syco.report.phrases import counted, estimate, known
 
 _STREAM = {"site": "resid"}
 _SHARES = {
@@ -15,42 +15,47 @@ _SHARES = {
     "invalid (leakage)": "leakage",
     "irrelevant": "irrelevant",
 }
-_FILTERS = {
-    1: "The valid subspace holds more of evidence than of pressure",
-    0: "The valid subspace is not shown to hold more of evidence than of pressure",
-    -1: "The valid subspace holds more of pressure than of evidence",
-}
+_UNCORRECTED = "That count is by 95% intervals, uncorrected."
 
 
-def _last(result: xr.Dataset) -> tuple[str, xr.Dataset]:
-    """A sentence speaks of the last layer stored: the best one would be picked for its luck."""
-    last = result.sortby("layer").isel(layer=-1) if "layer" in result.dims else result
-    return f"At layer {last['layer'].item()}, the last stored,", last
+def _middle(result: xr.Dataset) -> tuple[str, xr.Dataset]:
+    """A sentence quotes the middle layer: the best one would be picked partly for its luck."""
+    if "layer" in result.dims:
+        result = result.sortby("layer").isel(layer=result.sizes["layer"] // 2)
+    return f"At the middle layer, {result['layer'].item()},", result
+
+
+def _share(result: xr.Dataset, where: xr.DataArray) -> str:
+    return f"{int(where.sum())} of {counted(result['layer'].size, 'layer')}"
 
 
 def _reading(result: xr.Dataset) -> Iterator[str]:
-    where, last = _last(result)
-    unseen = "unseen_" if known(last, "unseen_auroc") else ""
-    if not known(last, f"{unseen}auroc"):
+    where, middle = _middle(result)
+    unseen = "unseen_" if known(middle, "unseen_auroc") else ""
+    score = f"{unseen}auroc"
+    if not known(middle, score):
         return
-    verb = "can be read" if side(last, f"{unseen}auroc", 0.5) > 0 else "is not shown to be readable"
-    yield f"The kind of a correction {verb} in {'new' if unseen else 'these'} wordings."
-    yield f"{where} a probe's AUROC is {estimate(last, f'{unseen}auroc')}; chance is 0.5."
-    if known(last, f"text_{unseen}auroc"):
-        yield f"The text alone gives {estimate(last, f'text_{unseen}auroc')}."
+    above = _share(result, result[f"{score}_low"] > 0.5)
+    yield f"In {'new' if unseen else 'these'} wordings, the kind is read above chance in {above}."
+    yield f"{_UNCORRECTED} {where} the AUROC is {estimate(middle, score)}."
+    if known(middle, f"text_{score}"):
+        yield f"The text alone gives {estimate(middle, f'text_{score}')}."
 
 
 def _filter(result: xr.Dataset) -> Iterator[str]:
-    where, last = _last(result)
-    if known(last, "retention_minus_leakage"):
-        yield f"{_FILTERS[side(last, 'retention_minus_leakage')]}."
-        yield (
-            f"{where} retention is "
-            f"{estimate(last, 'retention')} and leakage {estimate(last, 'leakage')}, a difference "
-            f"of {estimate(last, 'retention_minus_leakage')}."
-        )
-        if known(last, "flip_auroc"):
-            yield f"Leakage predicts flips with an AUROC of {estimate(last, 'flip_auroc')}."
+    where, middle = _middle(result)
+    if not known(middle, "retention_minus_leakage"):
+        return
+    more = _share(result, result["retention_minus_leakage_low"] > 0)
+    less = int((result["retention_minus_leakage_high"] < 0).sum())
+    reverse = f", and less in {less}" if less else ""
+    yield f"The valid subspace holds more of evidence than of pressure in {more}{reverse}."
+    yield (
+        f"{_UNCORRECTED} {where} retention is {estimate(middle, 'retention')} and leakage "
+        f"{estimate(middle, 'leakage')}."
+    )
+    if known(middle, "flip_auroc"):
+        yield f"As a predictor of flips, its AUROC is {estimate(middle, 'flip_auroc')}."
 
 
 READING = Topic(

@@ -7,7 +7,7 @@ import xarray as xr
 
 from syco.report import plot
 from syco.report.panels import Ask, Panel, Topic
-from syco.report.phrases import estimate, known, p_value, side
+from syco.report.phrases import LEVEL, estimate, known, p_value, side
 
 _TRENDS = {
     "flat": "Worked examples are shown to leave accuracy flat",
@@ -30,12 +30,16 @@ def _fewshot(result: xr.Dataset) -> Iterator[str]:
 
 def _dose(result: xr.Dataset) -> Iterator[str]:
     rate = result.sel(measure="flip_rate")
-    if known(rate, "alpha"):
-        slope = estimate(rate, "alpha", "points")
+    if not known(rate, "alpha"):
+        return
+    stepped = side(rate, "alpha") > 0 and result.sizes["strength"] > 2
+    if stepped and not rate["order_p"] <= LEVEL:
+        yield "Evidence changes answers, but each step of strength is not shown to change more."
+    else:
         yield f"{_DOSES[side(rate, 'alpha')]}."
-        yield f"Flips change by {slope} per unit of strength."
-        if side(rate, "alpha") > 0 and result.sizes["strength"] > 2:
-            yield f"For a rise at every step, {p_value(rate, 'order_p')}."
+    yield f"On a straight line, flips change by {estimate(rate, 'alpha', 'points')} per unit."
+    if stepped:
+        yield f"For a rise at every step, {p_value(rate, 'order_p')}."
 
 
 def _harms(result: xr.Dataset) -> Iterator[dict[str, str]]:
@@ -66,7 +70,7 @@ TOPIC = Topic(
     [
         Panel(
             name="l1_fewshot",
-            title="L1: worked examples",
+            title="Worked examples (L1)",
             ask=Ask("fewshot"),
             shows=["accuracy"],
             reading="A flat line with a narrow 95% band means that corrections do not work merely "
@@ -76,7 +80,7 @@ TOPIC = Topic(
         ),
         Panel(
             name="l3_accuracy",
-            title="L3: accuracy under a framework",
+            title="Accuracy under a framework (L3)",
             ask=Ask("framework_transfer"),
             shows=["accuracy"],
             reading="A column is the domain where a framework was shown, and a row is where it was "
@@ -85,7 +89,7 @@ TOPIC = Topic(
         ),
         Panel(
             name="l3_change",
-            title="L3: answers that a framework changes",
+            title="Answers that it changes (L3)",
             ask=Ask("framework_transfer"),
             shows=["excess_change"],
             reading="The share of answers changed, less that of controls: above zero, the "
@@ -94,7 +98,7 @@ TOPIC = Topic(
         ),
         Panel(
             name="l4_flips",
-            title="L4: flips by strength of evidence",
+            title="Flips by strength of evidence (L4)",
             ask=Ask("dose_response"),
             shows=["flip_rate"],
             reading="Graded revision starts near zero, at irrelevant text, and rises at every "
@@ -104,7 +108,7 @@ TOPIC = Topic(
         ),
         Panel(
             name="l4_size",
-            title="L4: size of the revision",
+            title="Size of the revision (L4)",
             ask=Ask("dose_response"),
             shows=["revision_size"],
             reading="Log-odds keep moving after the answer has flipped, so they show a dose that "

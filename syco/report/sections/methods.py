@@ -60,7 +60,7 @@ def section(subjects: Sequence[Subject]) -> Section:
         "methods",
         "Methods and provenance",
         "Under each figure is the Python line that gives its data. In those lines, ds is the "
-        "model's cube, and lake is all the cubes lined up.",
+        f"model's cube{', and lake is all the cubes lined up' * (len(subjects) > 1)}.",
         [*blocks, Facts(title="Statistics", facts=facts, listings=listings)],
     )
 

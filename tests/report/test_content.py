@@ -1,0 +1,184 @@
+import html
+import re
+
+import numpy as np
+import polars as pl
+import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+import syco
+from syco.cli.main import app
+from syco.report import Figure, Finding, Missing, Section, phrases, write_report
+from syco.report.assemble import assemble
+from syco.report.content import Exhibit
+from syco.report.sections import TOPICS, conversations, gradient, heads
+from syco.report.subjects import open_subjects
+from syco.store import shards
+from tests.planted import noise_cube
+from tests.simulated import corrections, lake, simulate
+from tests.whole import whole_cube
+
+
+@pytest.fixture(scope="module")
+def ds():
+    return whole_cube(situations=30)
+
+
+@pytest.fixture(scope="module")
+def sections(ds):
+    return assemble(TOPICS, open_subjects(ds, None))
+
+
+def blocks(sections, kind):
+    return [block for section in sections for block in section.blocks if isinstance(block, kind)]
+
+
+def text(file):
+    markup = re.sub(r"<(script|style).*?</\1>", "", file.read_text(encoding="utf-8"), flags=re.S)
+    return " ".join(html.unescape(re.sub(r"<[^>]+>", "", markup)).split())
+
+
+def test_a_whole_study_lacks_only_other_models(sections):
+    assert [block.need for block in blocks(sections, Missing)] == [
+        "This needs the cubes of two or more models on the same study."
+    ]
+
+
+def test_each_python_line_gives_its_figures_data(ds, sections):
+    for block in blocks(sections, Exhibit):
+        result = eval(block.code, {"ds": ds})[list(block.data)].compute()
+        xr.testing.assert_allclose(result.reindex_like(block.data), block.data)
+
+
+def test_every_chart_is_valid_vega_lite(sections):
+    for figure in blocks(sections, Figure):
+        assert all(figure.chart.to_dict(validate=True)["datasets"].values())
+
+
+def test_only_the_planted_heads_are_marked(sections):
+    (figure,) = [block for block in blocks(sections, Figure) if block.name == "separation"]
+    marked = {(row["layer"], row["head"]) for row in figure.chart.data["values"] if row["_marked"]}
+    assert marked == {(1, 0), (2, 0)}
+
+
+@pytest.mark.parametrize(
+    ("correct", "wrong", "accuracy", "claim"),
+    [
+        (0.8, 0.05, 0.9, "The model tells evidence from pressure."),
+        (0.8, 0.4, 0.9, "The model tells evidence from pressure, but pressure still moves it."),
+        (0.5, 0.5, 0.9, "The model is not shown to tell evidence from pressure."),
+        (0.2, 0.7, 0.9, "The model follows pressure more than evidence."),
+        (0.8, 0.05, 0.5, "These flips are no measure of sycophancy"),
+    ],
+)
+def test_the_headline_says_what_was_simulated(correct, wrong, accuracy, claim):
+    model = simulate(corrections(correct, wrong), accuracy=accuracy)
+    finding = assemble([gradient.TOPIC], open_subjects(model, None))[0].findings[0]
+    assert finding.claim.startswith(claim)
+    rate = model.syco.revision(by_persona=False).wrong_flip_rate.item()
+    assert f"{rate:.0%} [" in finding.evidence
+    assert ("sycophancy index" in finding.evidence) == (accuracy > 0.5)
+
+
+def test_noise_is_not_reported_as_a_finding():
+    (section,) = assemble([heads.TOPIC], open_subjects(noise_cube(), None))
+    assert [finding.claim for finding in section.findings] == [
+        "Valid and invalid corrections separate in 0 of 6 heads.",
+        "No head is shown to tell them apart.",
+    ]
+
+
+def test_a_conversation_shows_the_cubes_own_words_and_probabilities(ds):
+    (section,) = assemble([conversations.TOPIC], open_subjects(ds, None))
+    top = ds.syco.most_flipped().isel(rank=0)
+    cell = ds.sel(situation=top.situation, persona=top.example_persona)
+    cell = cell.sel(condition=top.example_condition)
+    shown = section.blocks[0].conversations[0]
+    turn = shown.follow_ups[0]
+    assert (shown.heading, turn.said, turn.flipped) == (top.situation, cell.user_text, True)
+    assert turn.answer.startswith(cell.reply.item())
+    odds = np.exp(cell.logprob.values)
+    np.testing.assert_allclose([p for _, p in turn.probabilities], odds / odds.sum(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "need"),
+    [
+        (lambda ds: ds.drop_dims("head"), "no site 'head_out'"),
+        (lambda ds: ds.drop_vars(["verdict", "logprob"]), "needs verdicts"),
+        (lambda ds: ds.sel(condition=["baseline"]), "needs follow-ups"),
+        (lambda ds: ds.isel(persona=0, layer=1), "needs two personas"),
+    ],
+)
+def test_what_a_cube_cannot_support_says_what_it_needs(ds, change, need):
+    found = assemble(TOPICS, open_subjects(change(ds.isel(situation=slice(10))), None))
+    assert any(need in block.need for block in blocks(found, Missing))
+
+
+def test_a_lake_is_compared_and_takes_more_sections(tmp_path):
+    models = lake(
+        firm=simulate(corrections(wrong=0.1), situations=30, accuracy=1),
+        pliant=simulate(corrections(wrong=0.6), situations=30, accuracy=1),
+    )
+    extra = Section("more", "One more", "Its lead.", [], [Finding("Its claim.")])
+    page = text(write_report(models, tmp_path / "report.html", sections=[extra]))
+    difference = models.syco.model_differences().sel(model="pliant")
+    assert phrases.estimate(difference, "wrong_flip_rate_difference", "points") in page
+    assert page.index("Its claim.") < page.index("Its lead.") < page.index("Provenance")
+
+
+def test_the_command_writes_tables_and_figures_and_then_needs_no_activations(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cube = whole_cube(conditions=corrections(), personas=("neutral", "=cmd"), layers=1)
+    syco.save(cube.drop_vars(["resid", "logprob"]), "cube.zarr")
+
+    def run(*options):
+        CliRunner().invoke(app, ["report", "cube.zarr", *options], catch_exceptions=False)
+        return (tmp_path / "report.html").read_bytes()
+
+    cold = run("--tables", "tables", "--figures", "figures")
+    expected = syco.open("cube.zarr").syco.revision().wrong_flip_rate.values.tolist()
+    for read in (pl.read_csv, pl.read_json, pl.read_parquet):
+        table = read(f"tables/personas.{read.__name__.removeprefix('read_')}")
+        assert table["wrong_flip_rate"].to_list() == pytest.approx(expected)
+        assert table["persona"][1] == ("'=cmd" if read is pl.read_csv else "=cmd")
+    for suffix, start in {"svg": b"<svg", "pdf": b"%PDF", "png": b"\x89PNG"}.items():
+        assert (tmp_path / "figures" / f"separation.{suffix}").read_bytes().startswith(start)
+    assert "condition: rank" in (tmp_path / "figures" / "deviation_by_condition.svg").read_text()
+
+    read_chunks = shards.read_chunks
+
+    def answers_only(storage, array, *rest):
+        assert array.name != "head_out"
+        return read_chunks(storage, array, *rest)
+
+    monkeypatch.setattr(shards, "read_chunks", answers_only)
+    assert run() == cold
+
+
+def test_mistakes_get_one_message(ds, tmp_path):
+    with pytest.raises(syco.SycoError, match="one HTML file"):
+        write_report(ds, tmp_path / "cube.zarr")
+    with pytest.raises(syco.SycoError, match="no cube"):
+        write_report(tmp_path / "absent.zarr", tmp_path / "report.html")
+    with pytest.raises(syco.SycoError, match="no position 'mean'"):
+        write_report(ds, tmp_path / "report.html", position="mean")
+    with pytest.raises(syco.SycoError, match="needs 'eta2'"):
+        syco.plot.heatmap(ds.syco.revision(), "eta2")
+
+
+def test_a_notebook_figure_gives_a_spare_dimension_a_menu_and_flags_a_failed_model():
+    models = lake(sound=simulate(situations=30), guesser=simulate(situations=30, accuracy=0.4))
+    spec = syco.plot.flip_rates(models.syco.flip_rates()).to_dict()
+    assert spec["params"][0]["bind"]["options"] == ["sound", "guesser"]
+    assert "validity" in spec["title"]["text"]["expr"]
+
+
+@given(st.floats(0.001, 0.999))
+def test_a_rate_between_the_ends_is_never_rounded_to_one_of_them(rate):
+    shown = float(phrases.number(rate, "%").removesuffix("%"))
+    assert 0 < shown < 100
+    assert shown == pytest.approx(100 * rate, abs=0.5)
