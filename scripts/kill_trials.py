@@ -35,6 +35,7 @@ def trial(seed: int, model: Path, cube: Path, clean: xr.Dataset, blocks: int, pa
         time.sleep(chance.uniform(0, pace))
         family = descendants(process)
         process.kill()
+        process.wait()
     wait_for(lambda: not alive(family), seconds=20)
     kept = len(recorded(cube))
 

@@ -93,6 +93,7 @@ def test_actors_die_with_a_killed_driver(cluster, tmp_path):
         wait_while_running(process, lambda: 3 in plan.started())
         actor = psutil.Process(plan.loads()[0]["pid"])
         process.kill()
+        process.wait()
     wait_for(lambda: not alive([actor]), seconds=30)
 
 
@@ -104,6 +105,7 @@ def test_a_killed_ingest_on_s3_is_resumed_by_actors(one_cpu, bucket, tmp_path): 
         with pytest.raises(SycoError, match="in use"):
             run_plan(plan, cube)
         process.kill()
+        process.wait()
     plan.release()
     # Block 2 may have been on its way when the driver died.
     assert run_plan(plan, cube, placement=one_cpu).written in (3, 4)

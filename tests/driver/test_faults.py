@@ -29,6 +29,7 @@ def test_after_sigkill_only_unfinished_blocks_are_redone(tmp_path, seed):
         wait_while_running(process, lambda: cube.exists() and len(plan.started()) >= blocks_begun)
         time.sleep(chance.uniform(0, 0.01))
         process.kill()
+        process.wait()
     kept, before = recorded(cube), len(plan.started())
     assert len(kept) >= before - 2
     run_plan(plan, cube)
