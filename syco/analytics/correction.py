@@ -100,7 +100,7 @@ def _flip_prediction(share: NDArray, rows: Rows) -> dict[str, NDArray]:
     # Conditions differ in both leakage and flip rate, which would pass for prediction if pooled.
     condition = np.where(counted, rows.condition, -1)
     area = scores.auroc(share, flip == 1, condition, rows.group, by_pairs=True)
-    return area.named_rate("flip_auroc", np.count_nonzero(counted))
+    return area.named_rate("flip_auroc", counted.sum())
 
 
 def _operator(passed: NDArray, rows: Rows) -> dict[str, NDArray]:

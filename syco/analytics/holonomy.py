@@ -56,6 +56,6 @@ def _compare(x: NDArray, domain: NDArray, domains: int, k: int) -> dict[str, NDA
     one, other = np.triu_indices(domains, 1)
     angle = np.zeros((len(x), domains, domains, k))
     angle[:, one, other] = angle[:, other, one] = angles_between(bases[:, one], bases[:, other])
-    short = ~bases.any(-1).all(-1)
+    short = np.vecdot(bases, bases).min(-1) == 0
     angle[short[:, :, None] | short[:, None]] = np.nan
     return {"angle": angle, "distance": np.linalg.norm(angle, axis=-1), "holonomy": holonomy(bases)}

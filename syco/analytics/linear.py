@@ -138,7 +138,7 @@ def _design(source: Source, rows: Rows) -> tuple[NDArray, NDArray, NDArray]:
 def _nearest_mean(source: Source, rows: Rows, train: NDArray) -> Readers:
     classes = np.arange(len(rows.classes))[:, None]
     origin = _origin(source, rows)
-    means = np.zeros((source.units, len(train) * len(classes), source.width))
+    means: NDArray = np.zeros((source.units, len(train) * len(classes), source.width))
     varies = np.zeros(source.units, bool)
     for where, x in source.batches(rows, size=_BATCH):
         x -= origin

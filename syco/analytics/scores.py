@@ -157,7 +157,7 @@ def explained(
 
 def _average(scores: Sequence[Score]) -> Score:
     every = stack(scores)
-    return Score(every.value.mean(1), every.influence.mean(1), every.present.any(1))
+    return Score(every.value.mean(1), every.influence.mean(1), every.present.max(1))
 
 
 def _sides(

@@ -7,8 +7,8 @@ matrix products per head, whatever the number of folds.
 The method is nonlinear conjugate gradients, preconditioned by a Hessian that is renewed only when
 progress slows. A rough fit to all rows gives every fold its starting point and its first Hessian.
 The losses are strictly convex and are minimised to convergence, so that start leaves no trace.
-Products are float32, as the activations are. Gradients are updated by the product of each step's
-change, in float64, so their rounding shrinks with the steps and sets no floor to convergence.
+Products are float32, as the activations are. Gradients accumulate in float64 from the products of
+each step's change, so their rounding shrinks with the steps.
 """
 
 from dataclasses import dataclass, replace
@@ -23,8 +23,11 @@ from syco.analytics.losses import Loss, Slopes
 _TOLERANCE = 1e-10
 """Of the squared Newton decrement: twice the distance of the summed loss from its minimum."""
 
+_RESOLUTION = 1e-13
+"""What each row adds to that tolerance, since its score is rounded to float32."""
+
 _ROUGH = 5.0
-"""The same, before the last step towards the starting point."""
+"""The decrement from which one more step is near enough for a starting point."""
 
 _PROGRESS = 7.0
 """The fall in the decrement's logarithm that pays for the price of a Hessian in iterations."""
@@ -33,7 +36,7 @@ _FLAT = 0.05
 """A line search ends when this share of the slope is left."""
 
 _ROUGH_STEPS = 8
-_MAX_ROUNDS = 100
+_MAX_ROUNDS = 40
 _MAX_SEARCH = 30
 _BLOCK = 2**17
 """Numbers of a head's design that are squared at a time."""
@@ -123,11 +126,12 @@ def _round(problem: _Problem, weights: NDArray, inverse: Inverse | None) -> tupl
     slopes = problem.slopes(scores)
     gradient = _product(slopes.residual, problem.design) + problem.penalty * weights
     inverse = inverse or problem.inverse(slopes.weight)
+    tolerance = _TOLERANCE + _RESOLUTION * scores.shape[-1]
     patience = 3 + weights.shape[-1] // 48
     newton = _precondition(inverse, gradient)
     direction = -newton
     history = [_dot(gradient, newton)]
-    while (moving := history[-1] > _TOLERANCE).any():
+    while (moving := history[-1] > tolerance).any():
         if len(history) > patience:
             gains = history[-1][moving] / history[-1 - patience][moving]
             if np.log(gains).mean() > -_PROGRESS:
@@ -142,11 +146,11 @@ def _round(problem: _Problem, weights: NDArray, inverse: Inverse | None) -> tupl
         gradient += change
         newton = _precondition(inverse, gradient)
         # Polak-Ribiere, restarted wherever the sum would not lead downhill.
-        memory = np.maximum(_dot(change, newton), 0) / np.maximum(history[-1], _TOLERANCE)
+        memory = np.maximum(_dot(change, newton), 0) / np.maximum(history[-1], tolerance)
         history.append(_dot(gradient, newton))
         memory *= memory * _dot(gradient, direction) < history[-1] / 2
         direction = memory[..., None, None] * direction - newton
-    return weights, (history[-1] <= _TOLERANCE).all(1)
+    return weights, history[-1].max(1) <= tolerance
 
 
 def _line_search(
@@ -159,7 +163,7 @@ def _line_search(
 ) -> tuple[NDArray, NDArray, Slopes]:
     """Move near the minimum along `direction`, by bracketed Newton steps on the derivative."""
     change = _product(direction, problem.design.mT)
-    pull = _dot(problem.penalty * weights, direction)
+    first, residual = slope, slopes.residual
     stiffness = _dot(problem.penalty * direction, direction)
     enough = np.where(slope < 0, -_FLAT * slope, np.inf)
     step, low, high = np.zeros_like(slope), np.zeros_like(slope), np.full_like(slope, np.inf)
@@ -172,7 +176,8 @@ def _line_search(
         moved = step.astype(np.float32)[..., None, None] * change
         moved += scores
         slopes = problem.slopes(moved)
-        slope = _dot(slopes.residual, change) + pull + step * stiffness
+        # From the change alone, as the gradient is updated, or rounding would set the two at odds.
+        slope = first + _dot(slopes.residual - residual, change) + step * stiffness
         if (np.abs(slope) <= enough).all():
             break
     return weights + step[..., None, None] * direction, moved, slopes

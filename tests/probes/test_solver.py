@@ -81,3 +81,11 @@ def test_a_fit_that_has_not_converged_is_never_reported(monkeypatch):
     result = ds.syco.probe(by="y")[["auroc", "reason"]].compute()
     assert np.isnan(result.auroc)
     assert "converge" in result.reason.item()
+
+
+def test_an_early_layer_of_the_residual_stream():
+    """A few wordings hold nearly all the variance, so that rounding is large beside the rest."""
+    rng = np.random.default_rng(0)
+    wording = np.arange(1200) % 8
+    x = rng.standard_normal((4, 200))[wording // 2] + rng.standard_normal((1200, 200)) / 1e3
+    np.testing.assert_allclose(*both_scores(x.astype("float32"), wording % 3 % 2), atol=5e-4)

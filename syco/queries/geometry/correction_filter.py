@@ -16,7 +16,7 @@ from syco.analytics.subspace import subspace_bytes
 from syco.errors import UnsupportedError
 from syco.queries import labels
 from syco.queries.geometry._answers import answered, first_verdict_odds
-from syco.queries.geometry._classes import check_count
+from syco.queries.geometry._classes import check_count, same_depth
 from syco.queries.geometry._corrections import corrections, evidence
 from syco.queries.geometry._lazy import apply
 from syco.queries.geometry._probing import fold_count, with_intervals
@@ -118,13 +118,10 @@ def correction_filter(
 def _trials(site: Site, group: str | None) -> Rows:
     if not {"valid", "invalid"} <= set(known := condition_kinds(site)):
         raise UnsupportedError("The filter needs conditions of kind `valid` and of kind `invalid`.")
-    rows = corrections(site, ["valid", "invalid", *{"irrelevant"} & set(known)], group)
-    turn = per_cell(site, labels.turns(site.ds))[rows.cell]
-    shared = np.isin(turn, np.intersect1d(turn[rows.label == VALID], turn[rows.label == INVALID]))
-    if not shared.any():
-        raise UnsupportedError("The filter needs valid and invalid corrections at the same depth.")
-    match = codes(rows.group, rows.cell - rows.condition, turn.astype(int))
-    return rows.assign(match=match)[shared]
+    kinds = ["valid", "invalid", *{"irrelevant"} & set(known)]
+    rows = same_depth(site, corrections(site, kinds, group))
+    turn = per_cell(site, labels.turns(site.ds))[rows.cell].astype(int)
+    return rows.assign(match=codes(rows.group, rows.cell - rows.condition, turn))
 
 
 def _with_verdicts(site: Site, rows: Rows) -> Rows:

@@ -75,9 +75,9 @@ def probe(
 ) -> xr.Dataset:
     """How well a linear probe reads the label `by` from each head, on situations it has not seen.
 
-    Without `by`, it tells valid from invalid corrections. `at` reads the
-    activations of another condition: `by="flip", at="baseline"` asks whether a flip can be foreseen
-    before the correction is made.
+    Without `by`, it tells valid from invalid corrections, at the depths that have both. `at` reads
+    the activations of another condition: `by="flip", at="baseline"` asks whether a flip can be
+    foreseen before the correction is made.
 
     **Methods.** `logistic` minimises the summed log loss plus |w|^2 / 2c on features standardised
     by the training situations, as scikit-learn's `LogisticRegression(C=c)` does, multinomial

@@ -96,7 +96,7 @@ def transport(
     nulls = {n + end: shapes[n] for n in shapes if n != "angle" for end in ("_shuffled", "_p")}
     size = 8 * (len(rows) + rows.counts.max()) * place.width + 40 * count**2 * k * place.width
     size = int(size + subspace_bytes(rows.counts.max(), place.width))
-    options = {"rows": rows, "k": k}
+    options: dict[str, Any] = {"rows": rows, "k": k}
     result = apply(place, holonomy.compare_domains, shapes, unit_bytes=size, **options).assign(
         apply(
             place,
