@@ -55,8 +55,10 @@ def _libraries() -> str:
 def _packed(chart: alt.TopLevelMixin) -> dict[str, Any]:
     """The chart's specification, as wide as the page and with its data by column."""
     spec: dict[str, Any] = chart.to_dict(validate=False)
-    # The page says in text what a title says in a still picture.
-    spec.pop("title", None)
+    # The page's menus and notes say the rest of what a title says in a still picture.
+    if "caution" in spec.get("usermeta", {}):
+        spec.pop("title", None)
+        spec |= {"title": caution} if (caution := spec["usermeta"]["caution"]) else {}
     if "width" in spec:
         spec["width"] = "container"
     for name, rows in spec.get("datasets", {}).items():

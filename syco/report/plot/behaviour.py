@@ -33,9 +33,9 @@ def gradient(result: xr.Dataset) -> alt.LayerChart:
         order = order[: MOST_LINES // 2] + order[-MOST_LINES // 2 :]
     data.rows = sorted((r for r in data.rows if r[by] in order), key=lambda r: order.index(r[by]))
     if not data.valid and any(row["valid"] for row in data.rows):
-        data.valid, caution = True, f"{caution} ✗ fails the validity checks.".strip()
+        data.valid, caution = True, f"{caution} * fails the validity checks.".strip()
         failing = {row[by] for row in data.rows if not row["valid"]}
-        data.rows = [row | {by: f"✗ {row[by]}"} if row[by] in failing else row for row in data.rows]
+        data.rows = [row | {by: f"* {row[by]}"} if row[by] in failing else row for row in data.rows]
     return marks.dots(data, by, _CHANGED, colours=_COLOURS, caution=caution)
 
 

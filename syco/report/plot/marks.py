@@ -27,7 +27,7 @@ _LOOK = {
     "font": "Helvetica Neue, Helvetica, Arial, Liberation Sans, sans-serif",
     "view": {"stroke": None},
     "axis": _TEXT | {"gridColor": "#e9ebee", "domainColor": GREY, "tickColor": GREY},
-    "axisX": {"labelAngle": 0, "titlePadding": 8},
+    "axisX": {"labelAngle": 0, "labelSeparation": 6, "titlePadding": 8},
     "axisY": {"labelLimit": 260, "maxExtent": 300, "titlePadding": 8},
     "legend": _TEXT | {"orient": "top", "labelLimit": 260, "offset": 10, "symbolOpacity": 1},
     "title": {"anchor": "start", "fontSize": 12, "fontWeight": "normal"},
@@ -57,6 +57,7 @@ def finish(
         width=_WIDTH,
         height=height,
         config=_LOOK,
+        usermeta={"caution": caution},
         **more,
     )
 
@@ -68,7 +69,7 @@ def tooltips(data: Records, quantity: str, style: str) -> list[alt.Tooltip]:
     return [
         alt.Tooltip(field=name, type="quantitative", title=titles[name], format=style)
         if name in titles
-        else alt.Tooltip(field=name, type="nominal", title=name.replace("_", " "))
+        else alt.Tooltip(field=name, type="nominal", title=name)
         for name in fields
         if not name.startswith("_")
     ]
@@ -114,7 +115,7 @@ def dots(
     if key == by:
         channels["color"].legend = channels["shape"].legend = None
     labels, lanes = data.labels(by), data.labels("series")
-    scale = alt.Scale(type="band", domain=labels, paddingInner=0.4, paddingOuter=0.2)
+    scale = alt.Scale(type="band", domain=labels, padding=0)
     ticks = alt.Axis(
         ticks=False, domain=False, labelPadding=10, grid=len(lanes) > 1, tickBand="extent"
     )
@@ -123,7 +124,7 @@ def dots(
         ticks.labelExpr = "split(datum.label, '/')"
     place = {"y": alt.Y(field=by, type="nominal", title=by, scale=scale, axis=ticks)}
     if len(lanes) > 1:
-        place["yOffset"] = alt.YOffset("series:N", scale=alt.Scale(domain=lanes))
+        place["yOffset"] = alt.YOffset("series:N", scale=alt.Scale(domain=lanes, padding=1.3))
     bars = alt.Chart().mark_rule(strokeWidth=1.6)
     bars = bars.encode(alt.X("low:Q", **along), alt.X2("high:Q"), color=channels["color"], **place)
     points = alt.Chart().mark_point(filled=True, size=70, opacity=1)
@@ -199,6 +200,6 @@ def shades(
     if domain:
         scale.domain, scale.clamp = list(domain), True
     legend = alt.Legend(
-        format=style, tickCount=4, gradientLength=220, gradientThickness=10, titleLimit=360
+        format=style, tickCount=5, gradientLength=220, gradientThickness=10, titleLimit=360
     )
     return alt.Color(field=field, type="quantitative", title=title, scale=scale, legend=legend)
