@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache, cached_property
 from importlib import import_module
+from numbers import Integral
 from typing import Literal, get_args, get_origin
 
 import xarray as xr
@@ -74,6 +75,9 @@ class Query:
             if get_origin(annotation) is Literal and value not in get_args(annotation):
                 choices = ", ".join(map(repr, get_args(annotation)))
                 raise SycoError(f"{self.name}: {name} must be one of {choices}, not {value!r}.")
+        seed = bound.arguments.get("seed", 0)
+        if not isinstance(seed, Integral) or int(seed) < 0:
+            raise SycoError(f"{self.name}: seed must be a whole number, 0 or more, not {seed!r}.")
         return dict(bound.arguments)
 
 

@@ -35,6 +35,7 @@ def test_every_query_completes_and_explains_itself(ds):
     [
         (lambda ds: ds.syco.probe(clases=[]), "no option 'clases'. Did you mean 'classes'"),
         (lambda ds: ds.syco.deviation(metric="cosine"), "one of 'euclidean'"),
+        (lambda ds: ds.syco.separation(seed=-1), "seed must be a whole number"),
         (lambda ds: ds.syco.similarity(), "missing a required argument: 'other'"),
         (lambda ds: ds.syco.revision(1, 2), "too many positional"),
     ],
