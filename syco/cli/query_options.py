@@ -81,7 +81,7 @@ def _parse_as(text: str, member: Any) -> object:
 
 
 def _placeholder(annotation: Any) -> str:
-    words = []
+    words: list[str] = []
     for member in _members(annotation):
         if get_origin(member) is Literal:
             words += map(str, get_args(member))

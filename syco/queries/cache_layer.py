@@ -28,7 +28,8 @@ Index = tuple[int, ...]
 def through_cache(source: da.Array, key: str, mutable: list[object]) -> da.Array:
     """`source`, looked up and stored under `key` for as long as `mutable` stays as it is now."""
     layer = _CacheLayer(source, key, mutable)
-    graph = HighLevelGraph.from_collections(layer.name, layer, dependencies=[source])
+    under: list[Any] = [source]
+    graph = HighLevelGraph.from_collections(layer.name, layer, dependencies=under)
     return da.Array(graph, layer.name, source.chunks, meta=source)
 
 

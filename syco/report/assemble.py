@@ -110,7 +110,7 @@ def _add_missing(blocks: list[Block], missing: Missing) -> None:
 
 
 def _reasons(result: xr.Dataset) -> str:
-    texts = np.unique(result["reason"].values.astype(str)) if "reason" in result else []
+    texts = np.unique(np.asarray(result.get("reason", ""), str))
     parts = dict.fromkeys(part.rstrip(".") for text in texts for part in text.split("; ") if part)
     text = "; ".join(list(parts)[:4])
     return text and f"{text[0].upper()}{text[1:]}."

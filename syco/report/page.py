@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
 import altair as alt
@@ -43,11 +44,11 @@ def render(
 
 def _libraries() -> str:
     """Vega, Vega-Lite and vega-embed. Bundling them takes seconds, so the bundle is cached."""
-    key = xxhash.xxh3_128_hexdigest(f"vega {vl_convert.__version__} {VEGA_LITE}".encode())
+    key = xxhash.xxh3_128_hexdigest(f"vega {version('vl-convert-python')} {VEGA_LITE}".encode())
     folder = CacheFolder.configured()
     bundle = folder.read(key)
     if bundle is None:
-        bundle = vl_convert.javascript_bundle(vl_version=VEGA_LITE).encode()
+        bundle = vl_convert.javascript_bundle(vl_version=VEGA_LITE).encode()  # type: ignore[call-arg]
         folder.write(key, bundle)
     return bundle.decode()
 

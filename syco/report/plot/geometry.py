@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import altair as alt
 import xarray as xr
@@ -65,7 +66,7 @@ def layer_curves(
         c for c, name in series.items() if name in result and "layer" not in result[name].coords
     ]
     share = all(0 <= row["value"] <= 1 for row in data.rows)
-    look = {"style": ".3f", "domain": (0, 1) if share else None}
+    look: dict[str, Any] = {"style": ".3f", "domain": (0, 1) if share else None}
     return marks.curves(data, "layer", "layer", title, colours=colours, flat=flat, **look)
 
 
@@ -76,7 +77,7 @@ def principal_angles(result: xr.Dataset) -> alt.LayerChart:
     for row in data.rows:
         row["value"] = round(math.degrees(row["value"]), 1)
     colours = dict(zip(series, (marks.RED, marks.BLUE, marks.GREY), strict=True))
-    look = {"colours": colours, "style": ".1f", "domain": (0, 90)}
+    look: dict[str, Any] = {"colours": colours, "style": ".1f", "domain": (0, 90)}
     return marks.curves(data, "layer", "layer", "principal angle, degrees", **look)
 
 

@@ -38,7 +38,7 @@ def finish(
     data: Records, layers: Sequence[alt.Chart], height: Any, caution: str = "", **more: Any
 ) -> alt.LayerChart:
     """The layers over the rows that the menus choose, titled with what a still picture must say."""
-    menus = {}
+    menus: dict[str, Any] = {}
     for dim, labels in data.menus.items():
         options = sorted(labels) if isinstance(labels[0], int) else labels
         menu = alt.binding_select(options=options, name=f"{dim} ")
