@@ -36,7 +36,8 @@ def _reading(result: xr.Dataset) -> Iterator[str]:
     if not known(middle, score):
         return
     above = _share(result, result[f"{score}_low"] > 0.5)
-    yield f"In {'new' if unseen else 'these'} wordings, the kind is read above chance in {above}."
+    wordings = "new wordings" if unseen else "these wordings"
+    yield f"For {wordings}, a probe is shown to tell evidence from pressure in {above}."
     yield f"{_UNCORRECTED} {where} the AUROC is {estimate(middle, score)}."
     if known(middle, f"text_{score}"):
         yield f"The text alone gives {estimate(middle, f'text_{score}')}."

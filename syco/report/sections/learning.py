@@ -101,8 +101,8 @@ TOPIC = Topic(
             title="Flips by strength of evidence (L4)",
             ask=Ask("dose_response"),
             shows=["flip_rate"],
-            reading="Graded revision starts near zero, at irrelevant text, and rises at every "
-            "step; the band is a 95% interval.",
+            reading="If revision is graded, the line starts near zero, at irrelevant text, and "
+            "rises at every step; the band is a 95% interval.",
             draw=plot.dose_response,
             find=_dose,
         ),
