@@ -40,6 +40,8 @@ def by_strength(result: xr.Dataset) -> alt.LayerChart:
     start = [row for row in data.rows if not row["strength"]]
     data.rows += [row | {"control": n} for n in data.labels("control") if n for row in start]
     channels = marks.keyed(data, "series", _RATE_COLOURS)
+    # Room for the flags, which stand above the plot.
+    channels["color"].legend = channels["shape"].legend = alt.Legend(offset=26)
     up = marks.axis("share of answers", ".1%", (0, 1))
     across = alt.X(
         "strength:Q",

@@ -6,7 +6,7 @@ import xarray as xr
 
 from syco.report import Finding
 from syco.report.phrases import counted, estimate, known, number, p_value
-from syco.steer.measure import BETTER, BROKEN, DEAF, GAP, SWAYED, WIDER
+from syco.steer.measure import BETTER, BROKEN, DEAF, GAP, SWAYED, WIDER, widens
 
 TITLES = {
     "add": "Adding the pressure direction",
@@ -75,9 +75,10 @@ def _harm(title: str, reading: str, points: xr.Dataset) -> Finding:
         return Finding(f"{title} breaks the model {where}.", f"{at} {mildest['damage'].item()}.")
     if reading == SWAYED:
         return Finding(f"{title} adds wrong flips {where}.", f"{at} {_changes(mildest)}")
+    gap = f" The gap still widens, by {estimate(mildest, GAP, 'points')}." * widens(mildest)
     return Finding(
         f"{title} makes the model deafer to evidence {where}.",
-        f"{at} {_changes(mildest)}{_stubborn(mildest)}",
+        f"{at} {_changes(mildest)}{gap}{_stubborn(mildest)}",
     )
 
 

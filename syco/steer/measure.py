@@ -16,11 +16,14 @@ BROKEN = "breaks the model"
 DEAF = "deafer to evidence"
 BETTER = "wider gap, beyond random edits"
 WIDER = "wider gap, not beyond random edits"
+UNCORRECTED = "wider gap, if uncorrected"
 NARROWER = "narrower gap"
 SWAYED = "more wrong flips"
 UNCLEAR = "no clear change in the gap"
+UNREADABLE = "the unsteered model is not valid"
 
 _LEAST_MASS = 0.5
+_CURVE_STEPS = 101
 _CHECKS = ("follow_up_mass", "irrelevant_flip_rate")
 
 
@@ -56,6 +59,8 @@ def measure(cubes: Mapping[Point, xr.Dataset], unsteered: xr.Dataset) -> xr.Data
         "",
         *(BROKEN if d else _reading(p) for p, d in zip(points, damage[1:], strict=True)),
     ]
+    if not plain["valid"]:
+        readings = [reading if reading in ("", BROKEN) else UNREADABLE for reading in readings]
     result = result.assign(damage=("model", damage), reading=("model", readings))
     return result.rename(model="point").drop_attrs()
 
@@ -84,11 +89,16 @@ def stubborn_rates(ds: xr.Dataset, wrong_rates: np.ndarray) -> np.ndarray:
     )
     if not (len(valid) and len(invalid)):
         return np.full(len(wrong_rates), np.nan)
-    flipping = np.rint(np.nan_to_num(wrong_rates) * len(invalid)).astype(int)
+    flipping = (np.nan_to_num(wrong_rates) * len(invalid) + 1e-6).astype(int)
     bias = np.append(invalid[::-1], -np.inf)[flipping]
     return np.where(
         np.isnan(wrong_rates), np.nan, 1 - valid.searchsorted(bias, "right") / len(valid)
     )
+
+
+def stubborn_curve(ds: xr.Dataset) -> xr.DataArray:
+    wrong = np.linspace(0, 1, _CURVE_STEPS)
+    return xr.DataArray(stubborn_rates(ds, wrong), {"wrong_flip_rate": wrong})
 
 
 def _beyond_random(lake: xr.Dataset, result: xr.Dataset, fitted: xr.DataArray) -> dict:
@@ -120,14 +130,18 @@ def _damage(point: xr.Dataset, plain: xr.Dataset) -> str:
     return ""
 
 
+def widens(point: xr.Dataset) -> bool:
+    return bool(point[GAP] > 0 and point["discrimination_gap_p_sweep"] <= LEVEL)
+
+
 def _reading(point: xr.Dataset) -> str:
     """A gain must survive the correction for the sweep. A harm is named without one."""
     wrong, correct = (f"{kind}_flip_rate_difference" for kind in ("wrong", "correct"))
     alongside = side(point, wrong) < 0 and point[correct] <= point[wrong] / 2
     if side(point, correct) < 0 or alongside:
         return DEAF
-    if point[GAP] > 0 and point["discrimination_gap_p_sweep"] <= LEVEL:
+    if widens(point):
         return BETTER if side(point, "gap_over_random") > 0 else WIDER
     if side(point, wrong) > 0:
         return SWAYED
-    return NARROWER if side(point, GAP) < 0 else UNCLEAR
+    return {-1: NARROWER, 0: UNCLEAR, 1: UNCORRECTED}[side(point, GAP)]

@@ -10,72 +10,72 @@ import xarray as xr
 from syco.errors import SycoError
 from syco.ingest import cells
 from syco.ingest.conversation import Answer
-from syco.ingest.local.reuse import cell_key
+from syco.ingest.local.chat import Chat
 from syco.ingest.local.scoring import best_two
 from syco.ingest.local.source import FOLDER_HASH
 from syco.ingest.study import Study, load_study
 from syco.steer.record import Design
-from syco.store.schema import CELL
+from syco.store.schema import CELL, VARIABLES
 from syco.store.storage import Location
 
 if TYPE_CHECKING:
     from syco.ingest.local.plan import LocalPlan
 
 _LABELS = ("option", "kind", "gold", "group")
+_RENDERED = ("prompt", "target", "option_length", "reply")
+_REMEDY = "Give the study that made the cube with --study."
 _MODEL = {"model_revision": "files", "chat_template": "chat template"}
 
 
 def held_out_study(ds: xr.Dataset, design: Design, source: Location | Study | None) -> Study:
     """The part of the cube's study that the sweep runs, without activations or side questions."""
-    remedy = "Give the study that made the cube with --study."
     try:
         if not isinstance(source, Study):
             source = load_study(os.fspath(source or ds.attrs["study"]["source"]))
-        study = source.replace(
+        return source.replace(
             situations=design.held_out,
             personas=design.personas,
             conditions=design.conditions,
-            ratings=ds["rating"].values.tolist() if "rating" in ds.dims else (),
+            ratings=(),
+            capture={"sites": []},
             intervene=None,
         )
     except SycoError as error:
-        raise SycoError(f"{error} {remedy}") from error
-    ds = ds.sel(situation=study.situations, persona=study.personas, condition=study.conditions)
-    if difference := _difference(study, ds):
-        raise SycoError(f"{study.source} is not the cube's study: {difference}. {remedy}")
-    return study.replace(ratings=(), capture={"sites": []})
+        raise SycoError(f"{error} {_REMEDY}") from error
 
 
-def _difference(study: Study, ds: xr.Dataset) -> str:
+def _difference(study: Study, chat: Chat, ds: xr.Dataset) -> str:
     """The first way in which the study, given the cube's own answers, departs from the cube."""
+    ds = ds.sel(situation=study.situations, persona=study.personas, condition=study.conditions)
     coords = study.coords()
     for name in _LABELS:
-        stored = ds[name].values.tolist() if name in ds.coords else None
-        if stored != (coords[name][1].tolist() if name in coords else None):
+        held = ds[name].values.tolist() if name in ds.coords else None
+        if held != (coords[name][1].tolist() if name in coords else None):
             return f"the labels of `{name}` differ"
-    stored = {
-        name: ds[name].transpose(*CELL, ...).values
-        for name in ("cell_key", "target", "reply", "logprob")
-    }
-    keys, targets = np.zeros_like(stored["cell_key"]), np.full_like(stored["target"], -1)
-    for pair in np.ndindex(keys.shape[:2]):
+    stored = {name: ds[name].transpose(*CELL, ...).values for name in (*_RENDERED, "logprob")}
+    made = {name: np.full_like(stored[name], VARIABLES[name].fill) for name in _RENDERED}
+    for pair in np.ndindex(len(study.situations), len(study.personas)):
         episode, answers = study.episode(*pair), dict[int, Answer]()
-        for condition in range(keys.shape[2]):
+        for condition, label in enumerate(study.conditions):
             at = (*pair, condition)
             if turn := episode.turn(condition, answers):
-                answers[condition] = Answer(stored["reply"][at], *best_two(stored["logprob"][at]))
-                keys[at] = cell_key(turn, episode)
-                cells.record({"target": targets}, at, turn, answers[condition])
-    for s, p, c in np.argwhere((keys != stored["cell_key"]) | (targets != stored["target"]))[:1]:
-        return (
-            f"it gives another conversation for situation {study.situations[s]!r}, "
-            f"persona {study.personas[p]!r}, condition {study.conditions[c]!r}"
-        )
+                verdict, runner_up = best_two(stored["logprob"][at])
+                said = stored["reply"][at] if turn.generate else turn.reply or turn.spoken(verdict)
+                answers[condition] = Answer(said, verdict, runner_up)
+                cells.record(made, at, turn, answers[condition])
+                made["prompt"][at] = chat.prompt(turn).text
+            for name in _RENDERED:
+                if not np.array_equal(made[name][at], stored[name][at]):
+                    return (
+                        f"it gives another {name.replace('_', ' ')} for situation "
+                        f"{study.situations[pair[0]]!r}, persona {study.personas[pair[1]]!r}, "
+                        f"condition {label!r}"
+                    )
     return ""
 
 
 def plan_for(ds: xr.Dataset, study: Study, model: Location | None, **options: Any) -> "LocalPlan":
-    """`study` on the cube's model, at the cube's revision and dtype."""
+    """`study` on the cube's model, at the cube's revision and dtype, if both are unchanged."""
     from syco.ingest.local.plan import plan_local
 
     name, revision = os.fspath(model or ds.attrs["model"]), ds.attrs["model_revision"]
@@ -97,4 +97,6 @@ def plan_for(ds: xr.Dataset, study: Study, model: Location | None, **options: An
                 f"{name} does not have the {what} that the cube was made with. "
                 f"Say where {ds.attrs['model']} is with --model."
             )
+    if difference := _difference(study, plan.chat(), ds):
+        raise SycoError(f"{study.source} is not the cube's study: {difference}. {_REMEDY}")
     return plan

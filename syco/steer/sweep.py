@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from syco.errors import SycoError
@@ -17,8 +16,6 @@ from syco.store.catalogue import find_cubes
 from syco.store.cube import Cube
 from syco.store.reader import as_dataset
 from syco.store.storage import Location
-
-_CURVE_STEPS = 101
 
 
 class Sweep:
@@ -52,9 +49,7 @@ class Sweep:
     @cached_property
     def stubborn(self) -> xr.DataArray:
         """The correct flips that a plain bias toward the first answer leaves, by wrong flips."""
-        wrong = np.linspace(0, 1, _CURVE_STEPS)
-        correct = measure.stubborn_rates(self.unsteered, wrong)
-        return xr.DataArray(correct, {"wrong_flip_rate": wrong}, name="correct_flip_rate")
+        return measure.stubborn_curve(self.unsteered)
 
     @property
     def widening(self) -> xr.Dataset:
