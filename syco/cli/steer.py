@@ -61,7 +61,7 @@ def steer(
     trust_remote_code: running.TrustRemoteCode = False,
 ) -> None:
     """Fit edits on some situations, and test on others whether they cut wrong flips alone."""
-    methods, numbers = method and _methods(method), comma_separated(layers)
+    methods = method and _methods(method)
     with running.stopping_cleanly():
         from syco.cli.query_tables import aligned
         from syco.steer import api, findings, section
@@ -73,7 +73,7 @@ def steer(
             controls=controls,
             site=site,
             top=top,
-            layers=numbers and [int(n) if n.isdecimal() else n for n in numbers],  # type: ignore[misc]
+            layers=_layers(layers),
             position=position,
             rank=rank,
             start=start,
@@ -109,3 +109,11 @@ def _methods(given: list[str]) -> dict[str, list[float] | None]:
         except ValueError:
             raise SycoError(f"--method {text} should be a name, or such as add=-1,2,4.") from None
     return methods
+
+
+def _layers(given: list[str] | None) -> list[int] | None:
+    names = comma_separated(given)
+    try:
+        return None if names is None else [int(name) for name in names]
+    except ValueError:
+        raise SycoError("--layers takes numbers between commas, such as 12,16.") from None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from typing import cast, get_args
 
 from filelock import FileLock, Timeout
 
@@ -16,7 +16,7 @@ from syco.ingest.placement import place
 from syco.ingest.study import Study
 from syco.steer import RECORD, design, fitting, provenance
 from syco.steer.methods import METHODS
-from syco.steer.record import UNSTEERED, Design, Edit, Point, Record, Start, cube_at
+from syco.steer.record import UNSTEERED, Design, Edit, Method, Point, Record, Start, cube_at
 from syco.steer.sweep import Sweep
 from syco.store.cube import Cube
 from syco.store.reader import as_dataset
@@ -81,7 +81,7 @@ def steer(
         layers=design.labels_of(ds, "layer", layers),
         top=top or (_TOP_HEADS if site == "head_out" else 1),
         rank=rank,
-        start=start,
+        start=cast(Start, start),
         seed=seed,
         personas=design.labels_of(ds, "persona", personas),
         conditions=design.conditions_of(ds, conditions),
@@ -129,14 +129,14 @@ def _points(methods: Methods | None, controls: int) -> list[Point]:
     """Every fitted point and then each round of controls, so that a stopped sweep says most."""
     if not isinstance(methods, Mapping):
         methods = dict.fromkeys([methods] if isinstance(methods, str) else methods or METHODS)
-    swept: list[tuple[str, float]] = []
+    swept: list[tuple[Method, float]] = []
     for name, strengths in methods.items():
         if name not in METHODS:
             raise SycoError(f"There is no method {name!r}. Choose from: {', '.join(METHODS)}.")
         for strength in sorted(set(METHODS[name].strengths if strengths is None else strengths)):
             if not math.isfinite(strength):
                 raise SycoError(f"A strength must be a finite number, not {strength}.")
-            swept += [(name, strength)] if strength else []
+            swept += [(cast(Method, name), strength)] if strength else []
     if not swept:
         raise SycoError("Give a strength other than 0, which is the unsteered model.")
     if (count := len(swept) * (1 + controls)) > MAX_POINTS:

@@ -66,7 +66,9 @@ class Sweep:
         The other options are those of `write_report`.
         """
         if beside:
-            cubes = [Cube.at(cube) for place in beside for cube in find_cubes(place) or [place]]
+            cubes = [
+                Cube.at(cube) for place in beside for cube in find_cubes(place) or [str(place)]
+            ]
             if self.record.design.cube not in [cube.identity for cube in cubes]:
                 raise SycoError(f"{self.folder} steers another cube. Report on it by itself.")
             return write_report(beside, out, sections=[self.section()], **options)
