@@ -70,9 +70,12 @@ def by_strength(result: xr.Dataset) -> alt.LayerChart:
 def trade_off(result: xr.Dataset, stubborn: xr.DataArray) -> alt.LayerChart:
     """Correct against wrong flips, for every point."""
     data = _records(result, {"": "correct_flip_rate"}, "wrong_flip_rate")
+    # The unsteered point is drawn last, as edits that do nothing fall on it.
+    data.rows.reverse()
     for row in data.rows:
         row["method"] = row["method"] or "unsteered"
-        row["_label"] = f"{row['strength']:g} {row['_flag']}" if row["strength"] else ""
+        fitted = row["strength"] and not row["control"]
+        row["_label"] = f"{row['strength']:g} {row['_flag']}" if fitted else row["_flag"]
     channels = marks.keyed(data, "method", _METHOD_COLOURS)
     place = (
         alt.X("wrong_flip_rate:Q", **marks.axis("wrong flips", ".1%", (0, 1))),
@@ -87,7 +90,7 @@ def trade_off(result: xr.Dataset, stubborn: xr.DataArray) -> alt.LayerChart:
     points = alt.Chart().encode(
         *place, tooltip=marks.tooltips(data, "correct flips", ".1%"), **channels
     )
-    labels = alt.Chart().transform_filter(_FITTED).encode(*place, text="_label:N")
+    labels = alt.Chart().encode(*place, text="_label:N")
     layers = [
         line((0, 1), (0, 1), strokeWidth=1, strokeDash=[2, 3]),
         line(curve["wrong_flip_rate"].values.tolist(), curve.values.tolist(), strokeWidth=1.4),

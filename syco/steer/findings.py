@@ -41,7 +41,7 @@ def _overall(fitted: xr.Dataset) -> Finding:
     gap = "the gap between correct and wrong flips"
     intact = fitted.isel(point=((fitted["reading"] != BROKEN) & fitted[GAP].notnull()).values)
     if (among := _read_as(intact, BETTER)).sizes["point"]:
-        claim = f"Steering widens {gap}, and by more than the random edits do."
+        claim = f"Steering widens {gap}, and by more than its random controls do."
     elif (among := _read_as(intact, WIDER)).sizes["point"]:
         claim = f"Steering widens {gap}, but is not shown to beat random edits."
     else:

@@ -85,6 +85,7 @@ def _blocks(sweep: "Sweep") -> Iterator[Block]:
 
 def _notes(sweep: "Sweep") -> Iterator[str]:
     record = sweep.record
+    yield "The situations are held out, but the wordings are those that the edits were fitted on."
     if lacking := [point.name for point in record.points if point not in sweep.cubes]:
         yield f"Unfinished, and left out: {counted(len(lacking), 'point')}, such as {lacking[0]}."
     if record.design.start == "follow_up":
