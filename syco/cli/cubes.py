@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from syco.errors import SycoError
-from syco.terminal import plain
+from syco.terminal import aligned, plain
 
 if TYPE_CHECKING:
     from syco.store.cube import Cube
@@ -36,7 +36,7 @@ def info(place: Place) -> None:
     else:
         header = ("cube", "model", "study", "cells", "size", "state")
         tables = [iter([header, *(_lake_row(root, location) for location in locations)])]
-    typer.echo("\n\n".join(_aligned(list(rows)) for rows in tables))
+    typer.echo("\n\n".join(aligned(rows) for rows in tables))
 
 
 @app.command()
@@ -164,14 +164,3 @@ def _size(count: int) -> str:
     from rich.filesize import decimal
 
     return decimal(count)
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    from rich.cells import cell_len
-
-    cells = [[plain(" ".join(cell.split())) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)).rstrip()
-        for row in cells
-    )

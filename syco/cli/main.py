@@ -1,13 +1,12 @@
 """The `syco` command. Command modules import what they run inside their functions."""
 
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
-from syco.terminal import plain
+from syco.cli import cache, cubes, demo, import_, ingest, init, query, report, steer
 from syco.errors import SycoError
+from syco.terminal import plain
 
 app = typer.Typer(
     help="Does a language model change its mind for evidence or for pressure?",
@@ -16,9 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _name in ("demo", "init", "ingest", "import_", "cubes", "query", "report", "steer", "cache"):
-    if find_spec(f"syco.cli.{_name}"):
-        app.add_typer(import_module(f"syco.cli.{_name}").app)
+for _commands in (demo, init, ingest, import_, cubes, query, report, steer, cache):
+    app.add_typer(_commands.app)
 
 
 def main() -> None:

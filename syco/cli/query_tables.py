@@ -2,13 +2,13 @@
 
 import shutil
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
 
 from syco.queries import registry, tidy
-from syco.terminal import plain
+from syco.terminal import aligned, plain
 
 _SIDEWAYS, _COMFORTABLE = 6, 100
 """A table of at most so many rows, and more characters across, gets a line per variable."""
@@ -30,7 +30,8 @@ def print_listing() -> None:
 def as_text(result: xr.Dataset) -> str:
     """One table for each set of dimensions, with intervals beside their estimates."""
     tidy.check_rows(result)
-    return "\n".join(_table(part) for part in tidy.by_dimensions(result.compute()))
+    tables = (_table(part) for part in tidy.by_dimensions(result.compute()))
+    return "\n".join(f"{table}\n" for table in tables if table)
 
 
 def _table(part: xr.Dataset) -> str:
@@ -38,15 +39,10 @@ def _table(part: xr.Dataset) -> str:
     columns = list(_columns(tidy.columns(part.drop_vars(labels))))
     if not columns:
         return ""
-    upright = aligned(list(zip(*columns, strict=True)))
+    upright = aligned(zip(*columns, strict=True))
     if len(columns[0]) > _SIDEWAYS + 1 or _width(upright) <= _COMFORTABLE:
         return upright
     return min(upright, aligned(columns), key=_width)
-
-
-def aligned(lines: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-    return "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
 
 
 def _width(table: str) -> int:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from syco.cli import running
 from syco.cli.lists import comma_separated
 from syco.errors import SycoError
-from syco.terminal import plain, tell
+from syco.terminal import aligned, plain, tell
 
 app = typer.Typer()
 
@@ -63,7 +63,6 @@ def steer(
     """Fit edits on some situations, and test on others whether they cut wrong flips alone."""
     methods = method and _methods(method)
     with running.stopping_cleanly():
-        from syco.cli.query_tables import aligned
         from syco.steer import api, findings, section
 
         sweep = api.steer(
@@ -93,7 +92,7 @@ def steer(
     for finding in findings.findings(sweep.result):
         print(plain(f"{finding.claim} {finding.evidence}\n"))
     print("Changes from the unsteered model, in points. p is corrected for the sweep.")
-    print(aligned(section.table(sweep.result)), end="")
+    print(aligned(section.table(sweep.result)))
     sweep.report(sweep.folder / "report.html")
     tell(f"Wrote {Path(out) / 'report.html'}")
 

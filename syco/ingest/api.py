@@ -1,5 +1,6 @@
 """`syco ingest`, for Python."""
 
+import gc
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -115,10 +116,12 @@ def ingest(
     if dry_run:
         print(plain("\n\n".join(previews)))
         return []
-    return [
-        run_plan(plan, target.out, placement=placement, quiet=quiet)
-        for plan, target in zip(plans, wanted, strict=True)
-    ]
+    outcomes = []
+    for plan, target in zip(plans, wanted, strict=True):
+        outcomes.append(run_plan(plan, target.out, placement=placement, quiet=quiet))
+        # A bridged model is full of cycles, and the next model needs its memory.
+        gc.collect()
+    return outcomes
 
 
 def _load(study: Location | Study, selection: dict[str, Any]) -> Study:

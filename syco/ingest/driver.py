@@ -1,6 +1,5 @@
 """Running a plan into a cube. The driver alone holds the cube's lock and its ledger."""
 
-import gc
 import os
 import threading
 import time
@@ -80,8 +79,6 @@ def _do(
         run_on_ray(plan, cube.block_writer(), jobs, placement, report)
     else:
         Worker(plan, cube.block_writer(), placement.devices, report).work(jobs)
-        # A hooked model is full of cycles, and the next model needs its memory.
-        gc.collect()
 
 
 def _recorder(cube: CubeWriter, meter: Meter) -> Report:

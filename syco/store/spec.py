@@ -18,6 +18,9 @@ _BLOCK_CELLS = 512
 _FEWEST_BLOCKS, _MANY_BLOCKS = 8, 4096
 """A small study still feeds several workers; in a huge one blocks grow, to spare the file count."""
 
+_FEWEST_CELLS = 24
+"""Fewer would make batches too small to use the hardware."""
+
 Coords = Mapping[str, tuple[str, np.ndarray]]
 """Name -> (dimension, values). A dimension's own labels have the dimension's name."""
 
@@ -110,7 +113,7 @@ def blocks(spec: CubeSpec) -> Grid:
     total, cells = situations * personas, size["condition"] * size.get("repeat", 1)
     pairs = min(
         max(_BLOCK_CELLS // cells, total // _MANY_BLOCKS),
-        ceil(total / _FEWEST_BLOCKS),
+        max(ceil(total / _FEWEST_BLOCKS), ceil(_FEWEST_CELLS / cells)),
         BLOCK_BYTES * total // max(1, _bytes(spec, _per_cell(spec))),
     )
     return Grid(situations, personas, spec.block_shape or fit_block(situations, personas, pairs))

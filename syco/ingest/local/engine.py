@@ -45,6 +45,7 @@ class _Batch:
     """(sequence, position)"""
     read: np.ndarray
     forward: Callable[[torch.Tensor, Hooks], torch.Tensor]
+    packed: bool = False
 
 
 class Engine:
@@ -123,7 +124,7 @@ class Engine:
             attention = TreeAttention(memory, nodes, tiling)
             positions = Movable(np.array([[tree.depths[n] for n in members]])).to(model.device)
             forward = partial(model.packed, positions, attention)
-            yield _Batch(nodes[None], np.ones((1, len(nodes)), bool), forward)
+            yield _Batch(nodes[None], np.ones((1, len(nodes)), bool), forward, packed=True)
         self._computed = len(tree)
 
     def _plain(self, tree: TokenTree, reads: Reads) -> Iterator[_Batch]:
@@ -162,6 +163,10 @@ class Engine:
             return final.reshape(len(held), -1).index_select(0, predicting.to(final.device))[None]
 
         hooks = {place.hook: partial(visit, place) for place in {*unseen, *setup.edits.places}}
+        if batch.packed and setup.model.last_mlp:
+            # Nothing attends to what the last MLP writes, so only the rows that are read need it.
+            around = _only_rows(np.union1d(rows, tap_rows), len(held))
+            hooks = {**dict(zip(setup.model.last_mlp, around, strict=True)), **hooks}
         with suppress(_EnoughError):
             logits = batch.forward(ids.to(setup.model.device), {**hooks, UNEMBED: narrow})
             if unseen:
@@ -182,6 +187,20 @@ class Engine:
             self._sums[place] = flat.new_zeros(self._slots, width, dtype=torch.float32)
         rows, slots = tapping
         self._sums[place].index_add_(0, slots, flat.index_select(0, rows).float())
+
+
+def _only_rows(rows: np.ndarray, total: int) -> tuple[Callable[..., torch.Tensor], ...]:
+    """Hooks for the input and output of a module, so that it computes `rows` and zeros."""
+    kept = Movable(rows)
+
+    def before(x: torch.Tensor) -> torch.Tensor:
+        return x.index_select(-2, kept.to(x.device))
+
+    def after(x: torch.Tensor) -> torch.Tensor:
+        whole = x.new_zeros(*x.shape[:-2], total, x.shape[-1])
+        return whole.index_copy_(-2, kept.to(x.device), x)
+
+    return before, after
 
 
 def _logprobs(logits: torch.Tensor, rows: np.ndarray, picks: np.ndarray) -> torch.Tensor:
