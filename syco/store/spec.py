@@ -18,7 +18,7 @@ _BLOCK_CELLS = 512
 _FEWEST_BLOCKS, _MANY_BLOCKS = 8, 4096
 """A small study still feeds several workers; in a huge one blocks grow, to spare the file count."""
 
-_FEWEST_CELLS = 24
+_FEWEST_CELLS = 128
 """Fewer would make batches too small to use the hardware."""
 
 Coords = Mapping[str, tuple[str, np.ndarray]]

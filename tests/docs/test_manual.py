@@ -44,7 +44,7 @@ def follow(page, model):
     """Do what the page says, in the current folder. Returns the number of steps."""
     names, steps = {}, 0
     for language, code in blocks(page):
-        code = code.replace(REAL, str(model))
+        code = code.replace(REAL, str(model)).replace("syco demo", f"syco demo --model {model}")
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
             steps += 1
@@ -68,6 +68,8 @@ def test_a_page_runs(name, model, demo, tmp_path, monkeypatch):
     shutil.copytree(demo, tmp_path / "syco-demo")
     shutil.copy(ROOT / "docs/tutorial/orders.csv", tmp_path)
     monkeypatch.chdir(tmp_path)
+    # A cube names a model folder without its path.
+    Path(model.name).symlink_to(model)
     # Some pages speak of a cube that the reader already has.
     few = syco.open(demo / "facts.zarr").isel(situation=slice(10), persona=[0])
     for own in ("cube.zarr", "facts.zarr"):

@@ -23,11 +23,13 @@ from syco.store.spec import Block, empty_block
 if TYPE_CHECKING:
     from syco.ingest.local.plan import LocalPlan
 
-_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 _LOGITS = 1 << 26
 """Numbers in one pass's logits."""
 _HOST_MEMORY = 1 << 30
 """Bytes of keys and values where the device cannot say what is free."""
+_LARGEST_KEPT = 31 << 20
+"""Just under the most that glibc's allocator will learn to keep."""
 
 
 class LocalRunner:
@@ -43,6 +45,9 @@ class LocalRunner:
         old = OldCube(reusable(plan.reuse, plan.spec)) if plan.reuse else None
         self._script = Script(study, plan.chat(), shape.context, model.end_tokens, old)
 
+        # Freeing one large block makes glibc keep such memory from then on. Otherwise it returns
+        # every layer's temporaries to the system, and a tenth of the time goes to page faults.
+        torch.empty(_LARGEST_KEPT, dtype=torch.uint8)
         self._memory = Memory()
         finding = self_check(
             self._setup, shape, plan.dtype, self._script.chat.encoder, self._memory
