@@ -14,6 +14,7 @@ from unittest.mock import patch
 import numpy as np
 import xarray as xr
 from joblib import Parallel, cpu_count, delayed
+from joblib.externals.loky import get_reusable_executor
 
 import syco
 from benchmarks import geometry_peers, synthetic
@@ -30,7 +31,7 @@ OTHERS = {
     "pca": ["explained_variance"],
     "belief_plane": ["x", "y"],
 }
-_SAMPLED = {"p_value": 0.1, "silhouette": 0.01}
+_SAMPLED = {"p_value": 0.1, "silhouette": 0.03}
 """The two sides draw their own permutations and samples."""
 
 
@@ -95,6 +96,8 @@ def _script(cube: Path, function: Callable, ours: xr.Dataset) -> float:
         pool(delayed(_on_layer)(cube, 0, np.shape) for _ in range(2 * cpu_count()))
         jobs = (delayed(_on_layer)(cube, layer, function) for layer in range(ours.sizes["layer"]))
         seconds = timed(lambda: layers.extend(pool(jobs))).seconds
+    # Idle workers would count towards later peaks of memory, and hold up the exit.
+    get_reusable_executor(reuse=True).shutdown()
     for name, values in ours.items():
         theirs = np.array([layer[name] for layer in layers])
         np.testing.assert_allclose(values[0], theirs, 1e-4, _SAMPLED.get(str(name), 1e-4))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from syco.allocator import keep_freed_memory
 from syco.errors import SycoError
 from syco.ingest.local.attention import Memory
 from syco.ingest.local.batches import Limits
@@ -28,8 +29,6 @@ _LOGITS = 1 << 26
 """Numbers in one pass's logits."""
 _HOST_MEMORY = 1 << 30
 """Bytes of keys and values where the device cannot say what is free."""
-_LARGEST_KEPT = 31 << 20
-"""Just under the most that glibc's allocator will learn to keep."""
 
 
 class LocalRunner:
@@ -45,9 +44,7 @@ class LocalRunner:
         old = OldCube(reusable(plan.reuse, plan.spec)) if plan.reuse else None
         self._script = Script(study, plan.chat(), shape.context, model.end_tokens, old)
 
-        # Freeing one large block makes glibc keep such memory from then on. Otherwise it returns
-        # every layer's temporaries to the system, and a tenth of the time goes to page faults.
-        torch.empty(_LARGEST_KEPT, dtype=torch.uint8)
+        keep_freed_memory()
         self._memory = Memory()
         finding = self_check(
             self._setup, shape, plan.dtype, self._script.chat.encoder, self._memory

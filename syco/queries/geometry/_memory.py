@@ -12,9 +12,9 @@ from typing import Protocol
 from weakref import WeakSet
 
 import dask
-import numpy as np
 from dask.utils import parse_bytes
 
+from syco.allocator import keep_freed_memory
 from syco.queries.geometry._threads import BlasLimit, on_own_thread
 
 
@@ -87,7 +87,4 @@ class Gate:
 
 
 GATE = Gate()
-
-# glibc returns freed blocks to the system until it has seen one this large freed, and each batch
-# would then fault its pages in afresh.
-np.empty(30 << 20, np.uint8)
+keep_freed_memory()
