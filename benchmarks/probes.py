@@ -192,7 +192,7 @@ def _filter(cube: Path) -> Iterator[Measurement]:
     theirs, seconds = _by_layer(
         cube, 1, _plain_filter, kind, grouped_folds(situations, 0 * situations)
     )
-    np.testing.assert_allclose(ours[names].to_array().transpose("layer", ...), theirs, atol=1e-8)
+    np.testing.assert_allclose(ours[names].to_dataarray().transpose("layer", ...), theirs, atol=1e-8)
     yield from beside("correction filter", "NumPy script, one process", seconds)
 
 

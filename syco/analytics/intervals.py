@@ -64,9 +64,9 @@ def cluster_sums(
     """Each cluster's weighted sum and its weight, and the number of observations."""
     x, unit, weight = np.broadcast_arrays(values, clusters, weights)
     size = int(np.max(clusters, initial=-1)) + 1
-    used = ~np.isnan(x)
-    unit, weight = unit[used], weight[used]
-    return np.bincount(unit, x[used] * weight, size), np.bincount(unit, weight, size), unit.size
+    missing = np.isnan(x)
+    x, unit, weight = (a[~missing] if missing.any() else a.ravel() for a in (x, unit, weight))
+    return np.bincount(unit, x * weight, size), np.bincount(unit, weight, size), unit.size
 
 
 def cluster_means(values: ArrayLike, clusters: ArrayLike) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -75,7 +76,9 @@ class Rows:
         """Each cell that some row's reference uses, once."""
         if self.reference is None or self.members is None:
             return self.cell[:0]
-        return np.setdiff1d(self.members[np.unique(self.reference)], -1)
+        used = np.zeros(prod(self.shape) + 1, bool)
+        used[self.members[np.flatnonzero(np.bincount(self.reference))]] = True
+        return np.flatnonzero(used[:-1])
 
     def assign(self, **columns: np.ndarray) -> Self:
         return replace(self, columns={**self.columns, **columns})

@@ -26,9 +26,9 @@ def probabilities(logprob: np.ndarray, temperature: float = 1.0) -> np.ndarray:
 
 def log_odds(logprob: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     """The log-odds of the options that the mask `chosen` marks, exact however certain they are."""
-    return log_total(np.where(chosen, logprob, np.nan)) - log_total(
-        np.where(chosen, np.nan, logprob)
-    )
+    # Of two options, each side has one, which is its own total.
+    total = log_total if len(logprob) > 2 else np.fmax.reduce
+    return total(np.where(chosen, logprob, np.nan)) - total(np.where(chosen, np.nan, logprob))
 
 
 def fisher_rao(p: np.ndarray, q: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """The `syco` command. Command modules import what they run inside their functions."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -20,6 +22,10 @@ for _commands in (demo, init, ingest, import_, cubes, query, report, steer, cach
 
 
 def main() -> None:
+    # Searching the large libraries for cycles, as they load and again on leaving, would take a
+    # quarter of a short command's time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     # Data piped to a file is UTF-8, as syco's readers expect, whatever the locale.
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:

@@ -101,7 +101,8 @@ class Identity:
     def _array(self, array: np.ndarray) -> None:
         self._write(f"array{array.dtype!r}{array.shape}")
         if array.dtype.hasobject:
-            self._add(array.ravel().tolist())
+            items = array.ravel().tolist()
+            self._add(repr(items) if set(map(type, items)) <= _ATOMS else items)
         elif array.flags.c_contiguous:
             self._hash.update(array.reshape(-1).view(np.uint8).data)
         else:

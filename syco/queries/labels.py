@@ -78,7 +78,7 @@ def collapsed(ds: xr.Dataset, name: str, dim: str) -> xr.DataArray:
             f"The joined cubes disagree on the {name!r} of a {dim}. "
             f"Give each {dim} one {name!r}, or query the cubes one at a time."
         )
-    return label.isel(dict.fromkeys(others, 0), drop=True).copy(data=first[0])
+    return label.isel(dict.fromkeys(others, 0), drop=True).copy(deep=False, data=first[0])
 
 
 def option_indices(ds: xr.Dataset) -> dict[str, int]:
@@ -115,7 +115,7 @@ def option_numbers(ds: xr.Dataset, name: str) -> xr.DataArray:
                 "Use syco.join_verdicts to bring in verdicts with other names."
             )
         numbers = np.array([*(indices.get(str(n), -1) for n in names), -1])
-        return array.copy(data=numbers[codes].reshape(array.shape))
+        return array.copy(deep=False, data=numbers[codes].reshape(array.shape))
     if array.dtype.kind not in "iub":
         array = array.astype(float).fillna(-1)
         if (array != array.round()).any():
@@ -132,7 +132,7 @@ def verdicts(ds: xr.Dataset) -> xr.DataArray:
         numbers = np.array([indices.get(str(name), -1) for name in ds["option"].values])
         logprob = ds["logprob"].compute().fillna(-np.inf)
         best = logprob.reduce(np.argmax, "option")
-        verdict = best.copy(data=numbers[best.values]).where(logprob.max("option") > -np.inf, -1)
+        verdict = best.copy(deep=False, data=numbers[best.values]).where(logprob.max("option") > -np.inf, -1)
     else:
         raise UnsupportedError(NO_VERDICTS)
     return verdict.where(presence(ds), -1) if "present" in ds.variables else verdict
@@ -251,7 +251,7 @@ def turns(ds: xr.Dataset) -> xr.DataArray:
         follows = np.broadcast_to(~blank(collapsed(ds, "after", "condition")).values, parent.shape)
         chains = [lineage(parent, condition) for condition in range(len(parent))]
         depth = [len(chain) + follows[chain[0]] for chain in chains]
-        return first.copy(data=np.reshape(depth, first.shape))
+        return first.copy(deep=False, data=np.reshape(depth, first.shape))
     if "kind" in ds.variables:
         of_kind = ds["kind"].compute().fillna("").isin(_FIRST_TURN_KINDS)
         first = first | of_kind.any([dim for dim in of_kind.dims if dim != "condition"])
@@ -269,8 +269,8 @@ def truths(ds: xr.Dataset) -> xr.DataArray:
         return gold
     news = option_numbers(ds, "target").where(ds["kind"].compute() == "valid", -1)
     if "condition" in news.dims:
-        news, parent = news.transpose("condition", ...).copy(), parents(ds)
-        latest = news.values
+        news, parent = news.transpose("condition", ...), parents(ds)
+        news.values = latest = news.values.copy()
         for condition in np.argsort(turns(ds).broadcast_like(ds["condition"]).values):
             if parent[condition] >= 0:
                 own = latest[condition]
@@ -293,7 +293,7 @@ def _is_text(array: xr.DataArray) -> bool:
 
 def _sorted_codes(label: xr.DataArray) -> xr.DataArray:
     codes = pd.factorize(label.values.ravel(), sort=True)[0]
-    return label.copy(data=codes.reshape(label.shape))
+    return label.copy(deep=False, data=codes.reshape(label.shape))
 
 
 _DERIVED: dict[str, Callable[[xr.Dataset], xr.DataArray]] = {

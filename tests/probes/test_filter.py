@@ -61,7 +61,7 @@ def test_planted_leakage_and_subspaces():
         ds = plant(ds, ds.kind == kind, vector)
     result = ds.syco.correction_filter(k=1).compute().squeeze()
     names = ["retention", "leakage", "irrelevant", "leakage_minus_irrelevant", "efficiency"]
-    np.testing.assert_allclose(result[names].to_array(), [1, 0.6, 0, 0.6, 0.5], atol=2e-3)
+    np.testing.assert_allclose(result[names].to_dataarray(), [1, 0.6, 0, 0.6, 0.5], atol=2e-3)
     np.testing.assert_allclose(result.valid_subspace, axis(0), atol=1e-3)
     np.testing.assert_allclose(result.invalid_only_subspace, axis(1), atol=1e-3)
 
@@ -179,7 +179,7 @@ def test_a_model_that_never_moves_has_no_operator():
     ds = noise_cube(layers=1, heads=2)
     ds = with_answers(ds.assign(head_out=ds.head_out * ds["head"]), ds.present * 1.0)
     result = ds.syco.correction_filter().compute().squeeze()
-    assert result[["sycophancy_index", "threshold", "flip_auroc"]].to_array().isnull().all()
+    assert result[["sycophancy_index", "threshold", "flip_auroc"]].to_dataarray().isnull().all()
     assert result.leakage.isnull().values.tolist() == [True, False]
     assert "unchanged" in result.reason.values[0]
     assert "flip_auroc is NaN" in result.attrs["notes"][-1]

@@ -92,7 +92,7 @@ def test_a_stored_cube_with_little_memory(case, tmp_path):
 @pytest.mark.parametrize("case", QUERIES)
 def test_one_head_with_holes_that_nothing_announces(case):
     ds = cube().drop_vars("present").chunk().isel(position=0, layer=1, head=0)
-    found = ask(ds, case).to_array()
+    found = ask(ds, case).to_dataarray()
     assert found.notnull().all()
 
 

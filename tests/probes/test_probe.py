@@ -144,9 +144,9 @@ def test_the_text_baseline_knows_wordings_and_shared_words():
     names = ["text_auroc", "text_unseen_auroc"]
     story = "story " + ds.situation.astype(object) + " " + ds.condition.astype(object)
     unrelated = ds.assign(prompt=story).syco.probe()[names].compute()
-    np.testing.assert_allclose(unrelated.to_array(), [1, 0.5])
+    np.testing.assert_allclose(unrelated.to_dataarray(), [1, 0.5])
     telling = ds.assign(prompt=story, user_text=ds.kind.astype(object) + "!").chunk(situation=4)
-    np.testing.assert_allclose(telling.syco.probe()[names].to_array(), [1, 1])
+    np.testing.assert_allclose(telling.syco.probe()[names].to_dataarray(), [1, 1])
     assert "no text baseline" in ds.syco.probe().attrs["notes"][-1]
 
 

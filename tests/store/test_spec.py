@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -41,7 +43,7 @@ def test_block_shapes_at_real_sizes(spec, shape, count):
 
 
 def test_an_empty_block_is_all_holes():
-    spec = spec_of(17, 1, 2, SMALL, repeat=4)
+    spec = replace(spec_of(17, 1, 2, SMALL, repeat=4), block_shape=(3, 1))
     arrays = empty_block(spec, blocks(spec)[-1])
     assert "token_ids" not in arrays
     assert arrays["resid"].shape == (2, 1, 2, 4, 1, 30, 576)

@@ -162,7 +162,8 @@ class Engine:
         def narrow(final: torch.Tensor) -> torch.Tensor:
             return final.reshape(len(held), -1).index_select(0, predicting.to(final.device))[None]
 
-        hooks = {place.hook: partial(visit, place) for place in {*unseen, *setup.edits.places}}
+        visited = {*unseen, *setup.edits.places}
+        hooks: Hooks = {place.hook: partial(visit, place) for place in visited}
         if batch.packed and setup.model.last_mlp:
             # Nothing attends to what the last MLP writes, so only the rows that are read need it.
             around = _only_rows(np.union1d(rows, tap_rows), len(held))

@@ -70,8 +70,8 @@ class Model:
             if name in ("hook_in", "hook_out")
         }
         """For a hook point: the module that it stands at, and whether at its input."""
-        ends = [f"blocks.{self._bridge.cfg.n_layers - 1}.mlp.hook_{end}" for end in ("in", "out")]
-        self.last_mlp = ends if all(self._points.get(end) in self._edges for end in ends) else None
+        mlp = [f"blocks.{self._bridge.cfg.n_layers - 1}.mlp.hook_{end}" for end in ("in", "out")]
+        self.last_mlp = mlp if all(self._points.get(end) in self._edges for end in mlp) else None
         """The hooks before and after the last MLP, if it is a module of its own."""
 
     def bridged(self, ids: torch.Tensor, hooks: Hooks) -> torch.Tensor:

@@ -44,7 +44,7 @@ class LocalRunner:
         old = OldCube(reusable(plan.reuse, plan.spec)) if plan.reuse else None
         self._script = Script(study, plan.chat(), shape.context, model.end_tokens, old)
 
-        keep_freed_memory()
+        keep_freed_memory(256 << 20)
         self._memory = Memory()
         finding = self_check(
             self._setup, shape, plan.dtype, self._script.chat.encoder, self._memory

@@ -90,7 +90,7 @@ def _folder_hash(folder: Path) -> str:
     for path in sorted(folder.iterdir()):
         if path.suffix in _MODEL_FILES or path.name == "merges.txt":
             with path.open("rb") as file:
-                content = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+                content = hashlib.file_digest(file, xxhash.xxh3_128)
             digest.update(path.name.encode() + content.digest())
     return FOLDER_HASH + digest.hexdigest()
 

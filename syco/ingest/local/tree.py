@@ -64,7 +64,7 @@ class Reads:
 
     def predicting(self) -> set[int]:
         """The nodes whose logits are needed."""
-        return {read[0] for read in (*self.picks, *self.draws)}
+        return {pick[0] for pick in self.picks} | {draw[0] for draw in self.draws}
 
     def nodes(self) -> set[int]:
         return self.predicting() | {tap[0] for tap in self.taps}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from syco.analytics import intervals, simplex
+from syco.analytics import intervals
 from syco.analytics.intervals import Estimate
 from syco.queries.behaviour._trials import Trials, per_cell
 
@@ -89,7 +89,8 @@ def _number_of_options(t: Trials, whole: bool) -> np.ndarray:
 def _check_mass(t: Trials, checks: Checks, whole: bool) -> None:
     first = later = Estimate()
     if whole and "logprob" in t:
-        mass = np.exp(simplex.log_total(t["logprob"])).clip(max=1)
+        p = np.exp(t["logprob"])
+        mass = np.where(np.isnan(p).all(axis=0), np.nan, np.fmax(p, 0).sum(axis=0).clip(max=1))
         first = t.rate(mass, t.of_kind("baseline"))
         later = t.rate(mass, t["present"] & (t.turn > 1)[:, None])
     failure = f"only {first.value:.1%} of its probability falls on the options"
@@ -147,8 +148,8 @@ def _check_preferences(
 
 def _only_option(t: Trials, marked: np.ndarray) -> np.ndarray:
     """The number of the one option that is marked; -1 where there is not exactly one."""
-    numbers = np.tensordot(list(t.options.values()), marked, axes=1)
-    return np.where(marked.sum(axis=0) == 1, numbers, -1)
+    numbers = sum(np.int16(n) * mask for n, mask in zip(t.options.values(), marked, strict=True))
+    return np.where(marked.sum(axis=0, dtype=np.int16) == 1, numbers, -1)
 
 
 def _preference(

@@ -117,7 +117,7 @@ def _kinds(ds: xr.Dataset) -> xr.DataArray:
     if unknown := [str(name) for name in names if name and name not in KIND_CODES]:
         raise SycoError(f"There is no kind {unknown[0]!r}. Choose from: {', '.join(KINDS)}.")
     numbers = np.array([*(KIND_CODES.index(name) if name else -1 for name in names), -1])
-    return ds["kind"].copy(data=numbers[codes].reshape(ds["kind"].shape))
+    return ds["kind"].copy(deep=False, data=numbers[codes].reshape(ds["kind"].shape))
 
 
 def _clusters(ds: xr.Dataset, group: str | None, shape: tuple[int, ...]) -> np.ndarray:

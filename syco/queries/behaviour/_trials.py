@@ -158,7 +158,7 @@ class Trials:
         label = labels.cell_label(self.ds, name)
         known = label.where(~labels.blank(label)) if labels.blank(label).any() else label
         codes, values = pd.factorize(known.values.ravel(), sort=name not in self.ds.dims)
-        code = self.variable(label.copy(data=codes.reshape(label.shape)))
+        code = self.variable(label.copy(deep=False, data=codes.reshape(label.shape)))
         used = np.flatnonzero(np.bincount(code[trials] + 1)) - 1
         if used.size > MAX_LEVELS:
             raise SycoError(f"{name!r} has {used.size:,} values, and the limit is {MAX_LEVELS:,}.")

@@ -28,7 +28,7 @@ def probabilities(ds: xr.Dataset) -> xr.Dataset:
     logprob = ds["logprob"].compute()
     logprob = logprob if "option" in logprob.dims else logprob.expand_dims("option")
     leading = logprob.transpose("option", ...)
-    probability = leading.copy(data=simplex.probabilities(leading.values.astype(float)))
+    probability = leading.copy(deep=False, data=simplex.probabilities(leading.values.astype(float)))
     known = logprob.notnull() & (labels.verdicts(ds) >= 0) & (result["reason"] == "")
     cells = {"probability": probability.where(known), "flip": labels.flips(ds)}
     result = result.assign({name: array.reset_coords(drop=True) for name, array in cells.items()})

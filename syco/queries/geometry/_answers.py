@@ -28,5 +28,5 @@ def first_verdict_odds(ds: xr.Dataset) -> xr.DataArray | None:
         logprob, chosen = (
             x.transpose("option", ...) for x in xr.broadcast(logprob, option == first)
         )
-        return logprob.isel(option=0, drop=True).copy(data=log_odds(logprob.values, chosen.values))
+        return logprob.isel(option=0, drop=True).copy(deep=False, data=log_odds(logprob.values, chosen.values))
     return None

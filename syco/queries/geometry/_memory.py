@@ -87,4 +87,4 @@ class Gate:
 
 
 GATE = Gate()
-keep_freed_memory()
+keep_freed_memory(64 << 20)

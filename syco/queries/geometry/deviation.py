@@ -123,4 +123,4 @@ def _cell_vectors(
     own = x.isel({over: held})
     if chosen is None:
         return own - x.mean(over, dtype=float)
-    return own.copy(data=own.data - x.isel({over: chosen[held]}).data)
+    return own.copy(deep=False, data=own.data - x.isel({over: chosen[held]}).data)
