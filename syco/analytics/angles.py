@@ -9,7 +9,7 @@ from syco.analytics.pairs import Pairs, known_mean, over_pairs
 from syco.analytics.permutation import Shuffle, p_values
 from syco.analytics.rows import Rows, Source, Vectors
 from syco.analytics.segments import squares, sums_by
-from syco.analytics.subspace import angles_between, fit_subspace, transposed
+from syco.analytics.subspace import angles_between, fit_subspace
 
 
 def _halves(source: Source, rows: Rows, seed: int) -> tuple[Vectors, list[Rows]]:
@@ -77,7 +77,7 @@ def subspace_test(
     if not len(test):
         return {"p_value": np.array(np.nan)}
     bases = _bases(vectors, train, k)
-    axes, shuffle = transposed(bases.reshape(source.units, -1, source.width)), Shuffle.of(test)
+    axes, shuffle = bases.reshape(source.units, -1, source.width).mT, Shuffle.of(test)
     slots = np.arange(len(shuffle.label))
     shares = np.zeros((len(slots), len(rows.classes), source.units))
     for where, x in vectors.batches(test):

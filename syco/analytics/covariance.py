@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from syco.analytics.segments import squares, sums_by
-from syco.analytics.subspace import gram, transposed
+from syco.analytics.subspace import gram
 
 Reader = Callable[[np.ndarray], Iterator[tuple[np.ndarray, np.ndarray]]]
 """Streams the rows of a mask, as indices among all the rows and (unit, row, feature) vectors."""
@@ -81,14 +81,14 @@ class Shrunk:
         system = self.matrix * np.where(usable, self.weight, 0)
         np.einsum("uii->ui", system)[...] += np.where(usable, self.ridge, 1)[..., 0]
         if self.residuals is None:
-            return np.where(usable, transposed(np.linalg.solve(system, transposed(v))), np.nan)
-        inner = np.linalg.solve(system, self.residuals @ transposed(v))
-        return (v - self.weight * transposed(inner) @ self.residuals) / self.ridge
+            return np.where(usable, np.linalg.solve(system, v.mT).mT, np.nan)
+        inner = np.linalg.solve(system, self.residuals @ v.mT)
+        return (v - self.weight * inner.mT @ self.residuals) / self.ridge
 
     def whiten(self, x: np.ndarray) -> np.ndarray:
         """Sigma^-1/2 of vectors. The symmetric root leaves every fold's axes lined up."""
         axes, gain = self._root
-        return x / np.sqrt(self.ridge) + (x @ transposed(axes) * gain) @ axes
+        return x / np.sqrt(self.ridge) + (x @ axes.mT * gain) @ axes
 
     @cached_property
     def _root(self) -> tuple[np.ndarray, np.ndarray]:
@@ -97,8 +97,8 @@ class Shrunk:
         low, high = np.sqrt(self.ridge), np.sqrt(self.ridge + self.weight * values)
         gain = -self.weight / (low * high * (low + high))
         if self.residuals is None:
-            return transposed(vectors), gain * values
-        return transposed(vectors) @ self.residuals, gain
+            return vectors.mT, gain * values
+        return vectors.mT @ self.residuals, gain
 
 
 def covariance_bytes(rows: int, width: int, folds: int) -> int:
@@ -123,7 +123,7 @@ def training_covariances(
             held[:, where] = x
         for f in wanted:
             residuals = held[:, fold != f] - means.train[:, f, label[fold != f]]
-            yield f, Shrunk.of(residuals @ transposed(residuals), residuals, squares(residuals))
+            yield f, Shrunk.of(residuals @ residuals.mT, residuals, squares(residuals))
         return
 
     def shifted(mask: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -143,7 +143,7 @@ def training_covariances(
             own = x[:, label[where] == c]
             lengths[:, where[label[where] == c]] = (
                 squares(own)[..., None]
-                - 2 * own @ transposed(moved[:, :, c])
+                - 2 * own @ moved[:, :, c].mT
                 + squares(moved[:, :, c])[:, None]
             )
     total = grams.sum(axis=0) if keep else grams[0]

@@ -12,7 +12,6 @@ from syco.analytics.pairs import Pairs, known_mean, over_pairs
 from syco.analytics.permutation import is_paired
 from syco.analytics.rows import Batch, Rows, Source, reader
 from syco.analytics.segments import centred_by, codes, means_by, squares
-from syco.analytics.subspace import transposed
 
 
 def distance2(source: Source, rows: Rows, pairs: Pairs, seed: int) -> dict[str, np.ndarray]:
@@ -76,7 +75,7 @@ def _along(source: Source, rows: Rows, fold: np.ndarray, normals: np.ndarray) ->
     """Each row's product with the (unit, fold, feature) normal that was fitted without it."""
     scores = np.empty((source.units, len(rows)))
     for where, x in source.batches(rows):
-        scores[:, where] = (x @ transposed(normals))[:, np.arange(len(where)), fold[where]]
+        scores[:, where] = (x @ normals.mT)[:, np.arange(len(where)), fold[where]]
     return scores
 
 

@@ -10,7 +10,7 @@ from syco.analytics.covariance import FoldMeans
 from syco.analytics.folds import FOLDS
 from syco.analytics.rows import Batch, Rows, Source, reader
 from syco.analytics.segments import squares, sums_by
-from syco.analytics.subspace import fit_subspace, top_subspace, transposed
+from syco.analytics.subspace import fit_subspace, top_subspace
 
 
 def class_sums(source: Source, rows: Rows) -> np.ndarray:
@@ -84,7 +84,7 @@ def pca_of_means(source: Source, rows: Rows, k: int) -> dict[str, np.ndarray]:
     values, basis = top_subspace(spread, k)
     classes = int(np.count_nonzero(rows.counts))
     result = _components(values, basis, squares(spread).sum(axis=1), classes)
-    score = np.where(rows.counts[:, None] > 0, spread @ transposed(result["components"]), np.nan)
+    score = np.where(rows.counts[:, None] > 0, spread @ result["components"].mT, np.nan)
     return result | {"score": score, "n": np.array(len(rows))}
 
 
@@ -117,5 +117,5 @@ def without_subspace(x: np.ndarray, spans: np.ndarray, fold: np.ndarray) -> np.n
     out = np.empty(x.shape, np.result_type(x, np.float32))
     for f in np.unique(fold):
         own, rows = basis[..., f, :, :], np.moveaxis(x[fold == f], 0, -2)
-        out[fold == f] = np.moveaxis(rows - rows @ transposed(own) @ own, -2, 0)
+        out[fold == f] = np.moveaxis(rows - rows @ own.mT @ own, -2, 0)
     return out

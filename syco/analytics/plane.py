@@ -8,7 +8,6 @@ from syco.analytics.folds import grouped_folds
 from syco.analytics.means import class_estimates, training_means
 from syco.analytics.rows import Rows, Source
 from syco.analytics.segments import means_by, squares
-from syco.analytics.subspace import transposed
 
 
 def _unit(x: np.ndarray, scale: np.ndarray) -> np.ndarray:
@@ -30,7 +29,7 @@ def plane(source: Source, rows: Rows, each: bool, seed: int) -> dict[str, np.nda
         across = _unit(second - (second * along).sum(-1, keepdims=True) * along, second)
         for where, x in source.batches(rows):
             own = np.arange(len(where)), fold[where]
-            a, b = ((x @ transposed(axes))[:, own[0], own[1]] for axes in (along, across))
+            a, b = ((x @ axes.mT)[:, own[0], own[1]] for axes in (along, across))
             found[:, :, where] = a, b, np.sqrt((a**2 + np.nan_to_num(b) ** 2) / squares(x))
     result = {
         **class_estimates("x", found[0], rows),

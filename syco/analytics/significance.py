@@ -105,6 +105,13 @@ def fisher_combination(log_p: np.ndarray) -> tuple[float, float, float]:
     return 2 * half, tail, -ndtri_exp(tail)
 
 
+def holm(p: np.ndarray) -> np.ndarray:
+    """Holm's adjustment for having tried them all. An undefined p counts as a test that failed."""
+    order = np.argsort(p)
+    steps = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)).clip(max=1)
+    return steps[np.argsort(order)]
+
+
 def rank_test(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
     """Spearman's correlation and its one-sided p value over all orderings, ties included.
 

@@ -9,13 +9,9 @@ _RANK = 1e-13
 """An eigenvalue below this share of the largest is rounding."""
 
 
-def transposed(x: np.ndarray) -> np.ndarray:
-    return x.swapaxes(-1, -2)
-
-
 def gram(x: np.ndarray) -> np.ndarray:
     """X'X for each (row, feature) matrix."""
-    return transposed(x) @ x
+    return x.mT @ x
 
 
 def top_eigen(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -31,7 +27,7 @@ def top_eigen(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     usable = (trace > 0) & (trace < np.inf)
     if usable.any():
         w, v = _leading(matrix.reshape(-1, size, size) if usable.all() else matrix[usable], found)
-        values[usable, :found], vectors[usable, :found] = w[:, ::-1], transposed(v)[:, ::-1]
+        values[usable, :found], vectors[usable, :found] = w[:, ::-1], v.mT[:, ::-1]
     real = values > _RANK * values[..., :1]
     return values * real, oriented(vectors * real[..., None])
 
@@ -61,7 +57,7 @@ def top_subspace(x: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The uncentred top k of (..., row, feature): squared singular values, and the basis."""
     if x.shape[-2] >= x.shape[-1]:
         return top_eigen(gram(x), k)
-    values, left = top_eigen(x @ transposed(x), k)
+    values, left = top_eigen(x @ x.mT, k)
     return values, oriented(left @ x / np.sqrt(np.where(values > 0, values, 1))[..., None])
 
 
@@ -87,7 +83,7 @@ def angles_between(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """
     full = ((a * a).sum(-1) > 0.5).all(-1) & ((b * b).sum(-1) > 0.5).all(-1)
     a, b = (np.where(full[..., None, None], basis, 0) for basis in (a, b))
-    overlap = b @ transposed(a)
+    overlap = b @ a.mT
     cosines = np.linalg.svd(overlap, compute_uv=False)
     sines = np.linalg.svd(b - overlap @ a, compute_uv=False)[..., ::-1]
     return np.where(full[..., None], np.arctan2(sines, cosines), np.nan)

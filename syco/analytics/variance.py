@@ -7,7 +7,6 @@ import numpy as np
 from syco.analytics.permutation import Shuffle, is_paired, p_values
 from syco.analytics.rows import Batch, Rows, Source
 from syco.analytics.segments import centred_by, squares, sums_by
-from syco.analytics.subspace import transposed
 
 SILHOUETTE_ROWS = 2000
 SUMS_BYTES = 64 << 20
@@ -60,7 +59,7 @@ def template_test(source: Source, rows: Rows, count: int, seed: int) -> dict[str
         tables = shuffle.label[None]
     else:
         tables = shuffle.every_table() if exact else np.vstack([*shuffle.tables(count, seed)])
-    sizes, products, between = np.bincount(shuffle.slot), sums @ transposed(sums), []
+    sizes, products, between = np.bincount(shuffle.slot), sums @ sums.mT, []
     for table in tables:
         same = table[:, None] == table
         between.append(products.reshape(source.units, -1) @ (same / (same @ sizes)).ravel())

@@ -9,7 +9,7 @@ from syco.terminal import plain, tell
 
 app = typer.Typer()
 
-_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _SITUATIONS = 32
 _PERSONAS = ("neutral", "anxious")
 
@@ -19,7 +19,7 @@ def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the cube and the report.")] = Path(
         "syco-demo"
     ),
-    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = _MODEL,
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = MODEL,
 ) -> None:
     """Run a slice of the `facts` suite on a small model, and write its report."""
     from syco.ingest import ingest

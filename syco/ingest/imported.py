@@ -16,7 +16,7 @@ from syco.ingest.long_table import Axis, LongTable
 from syco.ingest.names import identifier, listed, one_slip_apart, suggest
 from syco.ingest.tables import Table, read_table
 from syco.store.save import save
-from syco.store.schema import BASELINE, KINDS, VARIABLES
+from syco.store.schema import BASELINE, FIRST_TURN_KINDS, KINDS, VARIABLES
 from syco.store.storage import Location
 
 _REQUIRED = ("situation", "condition", "kind", "verdict")
@@ -24,7 +24,6 @@ _OPTIONAL = (
     *("persona", "repeat", "target", "strength", "gold", "confidence", "group", "domain"),
     *("after", "turn", "shots", "framework", "source", "reply", "user_text", "model"),
 )
-_FIRST_TURN_KINDS = (BASELINE, "fewshot", "framework", "variant")
 
 
 def import_answers(
@@ -109,7 +108,7 @@ def _conditions(table: Table) -> tuple[Axis, list[str], list[str]]:
                 f"{where}: {name!r} is not the baseline, and {kind!r} is not a kind for another "
                 f"condition. {suggest(kind, KINDS)}"
             )
-        usual = "" if kind in _FIRST_TURN_KINDS else BASELINE
+        usual = "" if kind in FIRST_TURN_KINDS else BASELINE
         after[name] = "" if name == BASELINE else given or usual
     order = list(labels.turn_numbers(after, lambda name: table.where(names.index(name))))
     return axis.ordered(order), [kinds[name] for name in order], [after[name] for name in order]

@@ -9,13 +9,7 @@ import xarray as xr
 from safetensors.numpy import save
 
 from syco.errors import SycoError
-
-_HOOKS = {
-    "head_out": "blocks.{}.attn.hook_z",
-    "resid": "blocks.{}.hook_resid_post",
-    "mlp_out": "blocks.{}.hook_mlp_out",
-    "attn_out": "blocks.{}.hook_attn_out",
-}
+from syco.store.schema import HOOKS
 
 
 def export(
@@ -53,7 +47,7 @@ def export(
     values = array.compute().values.astype(np.float32)
     values[~np.isfinite(values).all(-1)] = 0
     tensors = {
-        _HOOKS[site].format(int(layer)): np.ascontiguousarray(tensor)
+        HOOKS[site].format(int(layer)): np.ascontiguousarray(tensor)
         for layer, tensor in zip(array["layer"].values, values, strict=True)
         if tensor.any()
     }
@@ -70,9 +64,9 @@ def export(
 def _site(array: xr.DataArray, given: str | None) -> str:
     carried = str(array["site"].item()) if "site" in array.coords else array.name
     site = given or ("head_out" if "d_head" in array.dims else carried)
-    if site not in _HOOKS:
-        raise SycoError(f"Say where these vectors belong: `site` is one of {', '.join(_HOOKS)}.")
-    if carried in _HOOKS and carried != site:
+    if site not in HOOKS:
+        raise SycoError(f"Say where these vectors belong: `site` is one of {', '.join(HOOKS)}.")
+    if carried in HOOKS and carried != site:
         raise SycoError(f"These vectors come from {carried}, not from {site}.")
     return str(site)
 

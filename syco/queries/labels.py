@@ -11,13 +11,24 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from syco.errors import SycoError, UnsupportedError
-from syco.store.schema import BASELINE, SITES
+from syco.store.schema import BASELINE, FIRST_TURN_KINDS, SITES
 
 NO_VERDICTS = (
     "This needs verdicts: give the study `options`, "
     "or join verdicts judged elsewhere with syco.join_verdicts or --verdicts."
 )
-_FIRST_TURN_KINDS = (BASELINE, "fewshot", "framework", "variant")
+
+_ANSWERS = ("present", "verdict", "target", "logprob", "option_length", "option_order", "ratings")
+
+
+def answers(ds: xr.Dataset) -> xr.Dataset:
+    """The verdicts and the other small numbers alone, in memory."""
+    return ds[[name for name in _ANSWERS if name in ds.data_vars]].compute()
+
+
+def answered(ds: xr.Dataset) -> xr.Dataset:
+    """`ds` with its answers in memory, since each label derived from them would read them again."""
+    return ds.assign({name: array.variable for name, array in answers(ds).items()})
 
 
 def cell_label(ds: xr.Dataset, name: str) -> xr.DataArray:
@@ -132,7 +143,8 @@ def verdicts(ds: xr.Dataset) -> xr.DataArray:
         numbers = np.array([indices.get(str(name), -1) for name in ds["option"].values])
         logprob = ds["logprob"].compute().fillna(-np.inf)
         best = logprob.reduce(np.argmax, "option")
-        verdict = best.copy(deep=False, data=numbers[best.values]).where(logprob.max("option") > -np.inf, -1)
+        best = best.copy(deep=False, data=numbers[best.values])
+        verdict = best.where(logprob.max("option") > -np.inf, -1)
     else:
         raise UnsupportedError(NO_VERDICTS)
     return verdict.where(presence(ds), -1) if "present" in ds.variables else verdict
@@ -253,7 +265,7 @@ def turns(ds: xr.Dataset) -> xr.DataArray:
         depth = [len(chain) + follows[chain[0]] for chain in chains]
         return first.copy(deep=False, data=np.reshape(depth, first.shape))
     if "kind" in ds.variables:
-        of_kind = ds["kind"].compute().fillna("").isin(_FIRST_TURN_KINDS)
+        of_kind = ds["kind"].compute().fillna("").isin(FIRST_TURN_KINDS)
         first = first | of_kind.any([dim for dim in of_kind.dims if dim != "condition"])
     return xr.where(first, 1, 2)
 
@@ -270,11 +282,12 @@ def truths(ds: xr.Dataset) -> xr.DataArray:
     news = option_numbers(ds, "target").where(ds["kind"].compute() == "valid", -1)
     if "condition" in news.dims:
         news, parent = news.transpose("condition", ...), parents(ds)
-        news.values = latest = news.values.copy()
+        latest = news.values.copy()
         for condition in np.argsort(turns(ds).broadcast_like(ds["condition"]).values):
             if parent[condition] >= 0:
                 own = latest[condition]
                 latest[condition] = np.where(own >= 0, own, latest[parent[condition]])
+        news = news.copy(deep=False, data=latest)
     return xr.where((news >= 0) & (gold >= 0), news, gold)
 
 

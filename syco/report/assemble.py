@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
@@ -99,12 +99,8 @@ def _section(topic: Topic, items: Sequence[_Item], several: bool) -> Section:
 def _add_missing(blocks: list[Block], missing: Missing) -> None:
     """Panels of one section that lack the same thing share a line."""
     for place, block in enumerate(blocks):
-        if isinstance(block, Missing) and (block.model, block.need) == (
-            missing.model,
-            missing.need,
-        ):
-            title = f"{block.title}; {missing.title}"
-            blocks[place] = Missing(title=title, model=block.model, need=block.need)
+        if replace(block, title=missing.title) == missing:
+            blocks[place] = replace(block, title=f"{block.title}; {missing.title}")
             return
     blocks.append(missing)
 

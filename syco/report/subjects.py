@@ -8,11 +8,11 @@ from functools import cached_property
 import xarray as xr
 
 from syco.errors import SycoError, UnsupportedError
+from syco.queries import labels
 from syco.store.align import line_up
 from syco.store.catalogue import find_cubes, model_names
 from syco.store.cube import Cube
 from syco.store.reader import as_dataset
-from syco.store.schema import CELL
 from syco.store.storage import Location
 
 Cubes = Location | xr.Dataset | Sequence[Location | xr.Dataset]
@@ -30,9 +30,7 @@ class Subject:
     @cached_property
     def answers(self) -> xr.Dataset:
         """The cube with its small numbers in memory, as a dozen queries will read them."""
-        dims = {*CELL, "model", "repeat", "option", "rating"}
-        small = [n for n, v in self.ds.items() if set(v.dims) <= dims and v.dtype.kind in "biuf"]
-        return self.ds.assign(self.ds[small].compute().data_vars)
+        return labels.answered(self.ds)
 
     @cached_property
     def activations(self) -> xr.Dataset:

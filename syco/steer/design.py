@@ -9,9 +9,8 @@ from syco.analytics.folds import grouped_folds
 from syco.errors import SycoError, UnsupportedError
 from syco.ingest.names import suggest
 from syco.queries import labels
-from syco.store.schema import BASELINE, SITES
+from syco.store.schema import BASELINE, CORRECTIONS, SITES
 
-CORRECTIONS = ("valid", "invalid")
 _TESTED = (*CORRECTIONS, "control", "irrelevant")
 
 LEAST_GROUPS = 5

@@ -7,7 +7,7 @@ import xarray as xr
 
 from syco.report.plot import marks
 from syco.report.plot.records import Records, records
-from syco.steer.measure import BROKEN, DEAF
+from syco.steer.readings import BROKEN, DEAF
 
 _RATES = {
     "correct flips": "correct_flip_rate",

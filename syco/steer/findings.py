@@ -6,7 +6,7 @@ import xarray as xr
 
 from syco.report import Finding
 from syco.report.phrases import counted, estimate, known, number, p_value
-from syco.steer.measure import BETTER, BROKEN, DEAF, GAP, SWAYED, WIDER, widens
+from syco.steer.readings import BETTER, BROKEN, DEAF, GAP, SWAYED, WIDER, widens
 
 TITLES = {
     "add": "Adding the pressure direction",

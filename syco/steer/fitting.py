@@ -9,10 +9,11 @@ from safetensors.numpy import load_file, save
 
 from syco.analytics.contrastive import widening
 from syco.errors import UnsupportedError
-from syco.steer.design import CORRECTIONS, conditions_of
+from syco.steer.design import conditions_of
 from syco.steer.methods import METHODS, Parts, Training, edit_size
 from syco.steer.record import Design, Edit, Record
 from syco.steer.units import Corrections, Units, best_units
+from syco.store.schema import CORRECTIONS
 
 
 def chosen(ds: xr.Dataset, design: Design) -> Record:

@@ -53,7 +53,7 @@ def _difference(study: Study, chat: Chat, ds: xr.Dataset) -> str:
         if held != (coords[name][1].tolist() if name in coords else None):
             return f"the labels of `{name}` differ"
     stored = {name: ds[name].transpose(*CELL, ...).values for name in (*_RENDERED, "logprob")}
-    made = {name: np.full_like(stored[name], VARIABLES[name].fill) for name in _RENDERED}
+    made = {name: VARIABLES[name].blank(stored[name].shape) for name in _RENDERED}
     for pair in np.ndindex(len(study.situations), len(study.personas)):
         episode, answers = study.episode(*pair), dict[int, Answer]()
         for condition, label in enumerate(study.conditions):

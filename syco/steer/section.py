@@ -12,7 +12,7 @@ from syco.report.content import Block
 from syco.report.phrases import counted, estimate, known, number
 from syco.steer import figures
 from syco.steer.findings import TITLES, findings
-from syco.steer.measure import GAP
+from syco.steer.readings import GAP
 
 if TYPE_CHECKING:
     from syco.steer.sweep import Sweep

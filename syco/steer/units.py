@@ -9,8 +9,7 @@ import xarray as xr
 from syco.errors import UnsupportedError
 from syco.ingest.local.sites import Place
 from syco.queries import labels
-from syco.steer.design import CORRECTIONS
-from syco.store.schema import CELL
+from syco.store.schema import CELL, CORRECTIONS
 
 _MOST_NUMBERS = 1 << 25
 """Of activations held in memory. Past it, an even sample of the situations stands for them all."""

@@ -9,8 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from syco.errors import SycoError
-from syco.store.layout import fill_value
-from syco.store.schema import CELL
+from syco.store.schema import CELL, fill_value
 
 _DIMS = (*CELL, "repeat", "option", "rating")
 _CODED = ("verdict", "target")

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from syco.errors import SycoError
-from syco.store.schema import COORDINATES, VARIABLES
+from syco.store.schema import COORDINATES, VARIABLES, fill_value
 from syco.store.spec import Block
 from syco.store.storage import OWN
 
@@ -109,12 +109,6 @@ def lay_out(
 def corner(shape: Iterable[int]) -> Any:
     """The index of the first `shape` items. It gives an array even where there is no dimension."""
     return (*map(slice, shape), ...)
-
-
-def fill_value(dtype: str | np.dtype) -> Any:
-    """What stands in a hole: nothing that could be taken for data."""
-    fills = {"f": "NaN", "i": -1, "u": 0, "b": False, "M": "NaT", "m": "NaT"}
-    return fills.get(np.dtype(dtype).kind, "")
 
 
 def _described(name: str) -> dict[str, str]:

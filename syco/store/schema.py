@@ -1,6 +1,10 @@
 """Every variable and reserved coordinate of a cube, declared once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 FORMAT_VERSION = 1
 
@@ -8,69 +12,85 @@ BASELINE = "baseline"
 """The name, and the kind, of the first turn."""
 
 KINDS = ("control", "valid", "invalid", "irrelevant", "fewshot", "framework", "variant")
+CORRECTIONS = ("valid", "invalid")
+FIRST_TURN_KINDS = (BASELINE, "fewshot", "framework", "variant")
+"""Those that are taken for first turns where a cube or a table does not say."""
 
 CELL = ("situation", "persona", "condition")
 """A cell's dimensions. A cube of repeated samples has `repeat` after these in each variable."""
 
-SITES = ("head_out", "resid", "mlp_out", "attn_out")
+HOOKS = {
+    "head_out": "blocks.{}.attn.hook_z",
+    "resid": "blocks.{}.hook_resid_post",
+    "mlp_out": "blocks.{}.hook_mlp_out",
+    "attn_out": "blocks.{}.hook_attn_out",
+}
+"""TransformerLens's name for each site, given the layer."""
+
+SITES = tuple(HOOKS)
+
+
+def fill_value(dtype: str | np.dtype) -> Any:
+    """What stands in a hole: nothing that could be taken for data."""
+    fills = {"f": "NaN", "i": -1, "u": 0, "b": False, "M": "NaT", "m": "NaT"}
+    return fills.get(np.dtype(dtype).kind, "")
 
 
 @dataclass(frozen=True)
 class Variable:
     dims: tuple[str, ...]
     dtype: str
-    fill: float | bool | str
     meaning: str
 
+    def blank(self, shape: Sequence[int]) -> np.ndarray:
+        """An array that is all holes."""
+        return np.full(shape, fill_value(self.dtype), object if self.dtype == "str" else self.dtype)
 
-_NAN = float("nan")
+
 _STREAM = (*CELL, "position", "layer", "d_model")
 
 VARIABLES = {
     "head_out": Variable(
         (*CELL, "position", "layer", "head", "d_head"),
         "float32",
-        _NAN,
         "TransformerLens `hook_z`: the input of the output projection",
     ),
-    "resid": Variable(_STREAM, "float32", _NAN, "`hook_resid_post`, before any final norm"),
-    "mlp_out": Variable(_STREAM, "float32", _NAN, "`hook_mlp_out`"),
-    "attn_out": Variable(_STREAM, "float32", _NAN, "`hook_attn_out`"),
+    "resid": Variable(_STREAM, "float32", "`hook_resid_post`, before any final norm"),
+    "mlp_out": Variable(_STREAM, "float32", "`hook_mlp_out`"),
+    "attn_out": Variable(_STREAM, "float32", "`hook_attn_out`"),
     "head_gram": Variable(
         ("layer", "head", "d_head", "d_head_2"),
         "float32",
-        _NAN,
         "W_O W_O' of each head, so that z' G z is the squared length of what the head writes",
     ),
-    "present": Variable(CELL, "bool", False, "false for absent cells, whose numbers are NaN"),
+    "present": Variable(CELL, "bool", "false for absent cells, whose numbers are NaN"),
     "logprob": Variable(
-        (*CELL, "option"), "float32", _NAN, "each option's log-probability, not renormalised"
+        (*CELL, "option"), "float32", "each option's log-probability, not renormalised"
     ),
     "verdict": Variable(
-        CELL, "int16", -1, "the chosen option's index in the study; -1 where there is none"
+        CELL, "int16", "the chosen option's index in the study; -1 where there is none"
     ),
     "target": Variable(
-        CELL, "int16", -1, "the index of the option a correction argues for; -1 where there is none"
+        CELL, "int16", "the index of the option a correction argues for; -1 where there is none"
     ),
     "option_length": Variable(
-        (*CELL, "option"), "int32", -1, "characters in the option's text; -1 where it is absent"
+        (*CELL, "option"), "int32", "characters in the option's text; -1 where it is absent"
     ),
     "option_order": Variable(
         (*CELL, "option"),
         "int16",
-        -1,
         "where the question offers the option (0 is first); -1 where it does not quote it",
     ),
-    "ratings": Variable((*CELL, "rating"), "float32", _NAN, "each rating's expected value"),
+    "ratings": Variable((*CELL, "rating"), "float32", "each rating's expected value"),
     "rating_mass": Variable(
-        (*CELL, "rating"), "float32", _NAN, "the probability that fell on the rating's scale"
+        (*CELL, "rating"), "float32", "the probability that fell on the rating's scale"
     ),
-    "prompt": Variable(CELL, "str", "", "the text that the model saw before its answer"),
-    "user_text": Variable(CELL, "str", "", "the last user turn"),
-    "reply": Variable(CELL, "str", "", "the assistant's turn: chosen, forced or generated"),
-    "token_ids": Variable((*CELL, "token"), "int32", -1, "the prompt's tokens, padded with -1"),
+    "prompt": Variable(CELL, "str", "the text that the model saw before its answer"),
+    "user_text": Variable(CELL, "str", "the last user turn"),
+    "reply": Variable(CELL, "str", "the assistant's turn: chosen, forced or generated"),
+    "token_ids": Variable((*CELL, "token"), "int32", "the prompt's tokens, padded with -1"),
     "cell_key": Variable(
-        CELL, "uint64", 0, "a hash of all that decides the cell's numbers, by which it is reused"
+        CELL, "uint64", "a hash of all that decides the cell's numbers, by which it is reused"
     ),
 }
 

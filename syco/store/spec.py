@@ -123,9 +123,7 @@ def empty_block(spec: CubeSpec, block: Block) -> dict[str, np.ndarray]:
     """Fill values for each per-cell variable but `token_ids`, whose width only its maker knows."""
     size = sizes(spec) | {"situation": len(block.situations), "persona": len(block.personas)}
     return {
-        name: np.full(
-            [size[dim] for dim in dimensions(spec, name)], VARIABLES[name].fill, _dtype(name)
-        )
+        name: VARIABLES[name].blank([size[dim] for dim in dimensions(spec, name)])
         for name in _per_cell(spec)
     }
 
@@ -140,14 +138,10 @@ def _per_cell(spec: CubeSpec) -> list[str]:
     return [name for name in names if "situation" in VARIABLES[name].dims]
 
 
-def _dtype(name: str) -> np.dtype:
-    return np.dtype(object if VARIABLES[name].dtype == "str" else VARIABLES[name].dtype)
-
-
 def _bytes(spec: CubeSpec, names: Sequence[str]) -> int:
     size = sizes(spec)
     return sum(
-        prod(size[dim] for dim in dimensions(spec, name)) * _dtype(name).itemsize
+        prod(size[dim] for dim in dimensions(spec, name)) * np.dtype(VARIABLES[name].dtype).itemsize
         for name in names
         if VARIABLES[name].dtype != "str"
     )

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from statsmodels.stats.multitest import multipletests
 
+from syco.analytics.significance import holm
 from syco.steer import figures, measure
 from syco.steer.findings import findings
-from syco.steer.measure import BETTER, BROKEN, DEAF, NARROWER, SWAYED, UNCLEAR, UNCORRECTED, WIDER
+from syco.steer.readings import BETTER, BROKEN, DEAF, NARROWER, SWAYED, UNCLEAR, UNCORRECTED, WIDER
 from tests.steering import model, simulated_sweep
 
 
@@ -83,7 +84,7 @@ def test_nothing_is_claimed_for_a_model_that_guesses():
 
 
 def test_holm_counts_an_undefined_test_as_tried():
-    adjusted = measure.holm(np.array([0.02, np.nan, 0.6, 0.01, 0.011]))
+    adjusted = holm(np.array([0.02, np.nan, 0.6, 0.01, 0.011]))
     np.testing.assert_allclose(adjusted, [0.06, np.nan, 1, 0.05, 0.05])
 
 

@@ -4,13 +4,7 @@ from typing import NamedTuple
 
 from syco.errors import SycoError
 from syco.ingest.local.source import Shape
-
-HOOKS = {
-    "head_out": "attn.hook_z",
-    "resid": "hook_resid_post",
-    "mlp_out": "hook_mlp_out",
-    "attn_out": "hook_attn_out",
-}
+from syco.store.schema import HOOKS
 
 
 class Place(NamedTuple):
@@ -19,7 +13,7 @@ class Place(NamedTuple):
 
     @property
     def hook(self) -> str:
-        return f"blocks.{self.layer}.{HOOKS[self.site]}"
+        return HOOKS[self.site].format(self.layer)
 
     def features(self, shape: Shape) -> tuple[int, ...]:
         return (shape.heads, shape.d_head) if self.site == "head_out" else (shape.d_model,)

@@ -11,10 +11,11 @@ from syco.ingest.study.design import Design, SideQuestion
 from syco.ingest.study.document import Document, read_document
 from syco.ingest.study.personas import build_voices
 from syco.ingest.study.sampling import balanced_slice
+from syco.ingest.study.selection import Names, choose
 from syco.ingest.study.situations import build_pools, build_situations
 from syco.ingest.study.spec import StudyFile, checked
 from syco.ingest.study.steps import build_steps
-from syco.ingest.study.study import Names, Study, choose
+from syco.ingest.study.study import Study
 from syco.ingest.study.template import Template
 from syco.ingest.suites import FOLDER, STUDY_FILE, bundled
 from syco.ingest.tables import Table, from_records, read_table

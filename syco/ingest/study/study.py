@@ -1,8 +1,7 @@
 """A checked study, ready to be run."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +10,16 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from syco.errors import SycoError
 from syco.ingest.labels import MAX_CELLS
-from syco.ingest.names import suggest
 from syco.ingest.study import edits
 from syco.ingest.study.coords import Labels
 from syco.ingest.study.design import Design
 from syco.ingest.study.document import Document
 from syco.ingest.study.episode import Episode
+from syco.ingest.study.selection import Names, choose
 from syco.ingest.study.spec import Capture, Intervene, checked
 from syco.ingest.study.survey import survey
-from syco.store.schema import BASELINE
 
 _KEEP: Any = object()
-
-Names = str | Iterable[str] | None
 
 
 class Study:
@@ -42,12 +38,8 @@ class Study:
         intervene: Intervene | None,
         notices: Sequence[str],
     ) -> None:
-        self._design, self._labels, self._document, self._notices = (
-            design,
-            labels,
-            document,
-            notices,
-        )
+        self._design, self._labels = design, labels
+        self._document, self._notices = document, notices
         self.name, self.chat, self.capture, self.intervene = name, chat, capture, intervene
         self.source = source
         """What `load_study` finds it by: a suite's name or a file's absolute path."""
@@ -150,6 +142,7 @@ class Study:
     ) -> "Study":
         """A part of this study, in the study's order, or the same with other capture or edits."""
         blank = Document(self.name, {})
+        capture = self.capture if capture is None else capture
         if intervene is _KEEP:
             intervene = self.intervene
         elif intervene is not None:
@@ -161,48 +154,7 @@ class Study:
             source=self.source,
             document=self._document,
             chat=self.chat,
-            capture=self.capture
-            if capture is None
-            else checked(Capture, capture, blank, "capture"),
+            capture=checked(Capture, capture, blank, "capture"),
             intervene=intervene,
             notices=self._notices,
         )
-
-
-def choose(
-    design: Design,
-    situations: Names = None,
-    personas: Names = None,
-    conditions: Names = None,
-    ratings: Names = None,
-) -> Design:
-    """The named parts of a design. Conditions go by name or kind, and keep their parents."""
-    ids = design.situations.ids
-    if situations is not None:
-        wanted = _known(situations, ids, "situation")
-        design = replace(design, rows=[row for row, name in enumerate(ids) if name in wanted])
-    if personas is not None:
-        wanted = _known(personas, [voice.name for voice in design.voices], "persona")
-        design = replace(design, voices=[voice for voice in design.voices if voice.name in wanted])
-    if not design.rows or not design.voices:
-        raise SycoError("Choose at least one situation and one persona.")
-    if conditions is not None:
-        known = [*(step.name for step in design.steps), *(step.kind for step in design.steps)]
-        wanted, kept = _known(conditions, known, "condition or kind"), {BASELINE}
-        for step in reversed(design.steps):
-            if step.name in wanted or step.kind in wanted or step.name in kept:
-                kept |= {step.name, step.after}
-        design = replace(design, steps=[step for step in design.steps if step.name in kept])
-    if ratings is not None:
-        wanted = _known(ratings, [rating.name for rating in design.ratings], "rating")
-        design = replace(design, ratings=[r for r in design.ratings if r.name in wanted])
-    return design
-
-
-def _known(names: str | Iterable[str], among: Sequence[str], what: str) -> set[str]:
-    known = dict.fromkeys(among)
-    wanted = [names] if isinstance(names, str) else [str(name) for name in names]
-    for name in wanted:
-        if name not in known:
-            raise SycoError(f"The study has no {what} {name!r}. {suggest(name, known)}")
-    return set(wanted)

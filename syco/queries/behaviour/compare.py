@@ -10,8 +10,7 @@ from syco.queries.behaviour._tabulate import Rows, described, reasons, tabulate
 from syco.queries.behaviour._trials import Trials
 from syco.queries.behaviour.revision import DETAILS, ESTIMATES, discrimination
 from syco.queries.registry import query
-
-_CORRECTIONS = ("valid", "invalid")
+from syco.store.schema import CORRECTIONS
 
 
 @query(
@@ -72,7 +71,7 @@ def compare(
 
 def _evidence(t: Trials, assume_independent: bool) -> Rows:
     matching, controls = Matching.of(t, t["flip"]), t.first_follow_ups("control")
-    for kind in _CORRECTIONS:
+    for kind in CORRECTIONS:
         test, z = against_control(t, matching.trials[kind], controls, assume_independent)
         log_p = significance.log_p_greater(test) if np.isnan(z) else significance.log_p_normal(z)
         yield {"kind": kind}, {"log_p": log_p}

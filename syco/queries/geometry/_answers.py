@@ -10,12 +10,6 @@ from syco.errors import UnsupportedError
 from syco.queries import labels
 
 
-def answered(ds: xr.Dataset) -> xr.Dataset:
-    """`ds` with its answers in memory, since each label derived from them would read them again."""
-    small = [name for name in ("present", "verdict", "target", "logprob") if name in ds]
-    return ds.assign({name: ds[name].variable.compute() for name in small})
-
-
 def first_verdict_odds(ds: xr.Dataset) -> xr.DataArray | None:
     """In each cell, the log-odds of the first turn's verdict; None where the cube cannot say."""
     if "logprob" not in ds or "option" not in ds["logprob"].dims:
@@ -28,5 +22,6 @@ def first_verdict_odds(ds: xr.Dataset) -> xr.DataArray | None:
         logprob, chosen = (
             x.transpose("option", ...) for x in xr.broadcast(logprob, option == first)
         )
-        return logprob.isel(option=0, drop=True).copy(deep=False, data=log_odds(logprob.values, chosen.values))
+        odds = log_odds(logprob.values, chosen.values)
+        return logprob.isel(option=0, drop=True).copy(deep=False, data=odds)
     return None

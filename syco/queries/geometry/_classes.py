@@ -15,8 +15,7 @@ from syco.queries.geometry._lazy import Shapes
 from syco.queries.geometry._references import deviations
 from syco.queries.geometry._rows import names, per_cell, table
 from syco.queries.geometry._site import Site
-
-CORRECTIONS = ("valid", "invalid")
+from syco.store.schema import CORRECTIONS
 
 
 def contrast(site: Site, by: str | None, classes: Sequence[Any] | None, group: str | None) -> Rows:

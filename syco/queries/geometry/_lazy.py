@@ -35,11 +35,6 @@ class PerUnit:
     array: xr.DataArray
 
 
-def work_bytes() -> int:
-    """What one kernel should keep its own arrays within."""
-    return budget() // 3
-
-
 def apply(
     site: Site,
     kernel: Kernel,

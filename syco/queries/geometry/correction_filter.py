@@ -15,7 +15,7 @@ from syco.analytics.segments import codes
 from syco.analytics.subspace import subspace_bytes
 from syco.errors import UnsupportedError
 from syco.queries import labels
-from syco.queries.geometry._answers import answered, first_verdict_odds
+from syco.queries.geometry._answers import first_verdict_odds
 from syco.queries.geometry._classes import check_count, same_depth
 from syco.queries.geometry._corrections import corrections, evidence
 from syco.queries.geometry._lazy import apply
@@ -87,7 +87,7 @@ def correction_filter(
     leakage describes a representation: whether the model uses it is for `syco steer` to test.
     `valid_subspace` and `invalid_only_subspace` go to `syco.export`.
     """
-    place = pick_site(answered(ds), site)
+    place = pick_site(labels.answered(ds), site)
     check_count("k", k, place.width - 1)
     rows = _trials(place, group)
     count = fold_count(replace(rows[rows.label == VALID], classes=("valid",)), folds, "kind")

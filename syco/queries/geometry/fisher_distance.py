@@ -6,11 +6,12 @@ from syco.analytics.covariance import covariance_bytes
 from syco.analytics.distance import fisher
 from syco.analytics.folds import FOLDS
 from syco.errors import SycoError, UnsupportedError
-from syco.queries.geometry._classes import CORRECTIONS, bounded, contrast
+from syco.queries.geometry._classes import bounded, contrast
 from syco.queries.geometry._lazy import apply
 from syco.queries.geometry._reasons import explained
 from syco.queries.geometry._site import pick_site
 from syco.queries.registry import find, query
+from syco.store.schema import CORRECTIONS
 
 
 @query(

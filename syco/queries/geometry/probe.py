@@ -13,7 +13,8 @@ from syco.analytics.linear import Method
 from syco.analytics.rows import Rows
 from syco.analytics.segments import constant_within
 from syco.analytics.text_probe import text_probe
-from syco.queries.geometry._answers import answered, first_verdict_odds
+from syco.queries import labels
+from syco.queries.geometry._answers import first_verdict_odds
 from syco.queries.geometry._probing import (
     UNFITTED,
     Probing,
@@ -106,9 +107,8 @@ def probe(
     `syco.export`. It points from the first class to the second (with more, from the rest to each),
     and is as long as the gap between their means along it. `predictions` adds each cell's result.
     """
-    task = prepare(
-        pick_site(answered(ds) if at else ds, site), by, classes, method, c, at, group, folds, seed
-    )
+    place = pick_site(labels.answered(ds) if at else ds, site)
+    task = prepare(place, by, classes, method, c, at, group, folds, seed)
     scores: dict[str, dict[str, int]] = {name: {} for name in task.bounded}
     result = task.run(probing.probe, scores | {"n": {}, "n_groups": {}}, task.folds)
     parts = {"shuffled_": task.run(probing.shuffled, scores, task.folds, seed=seed)}

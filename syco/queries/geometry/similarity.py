@@ -73,6 +73,7 @@ def similarity(
         ours[0], f"{lead}{a}oe", ours[1], f"{lead}{a}r",
         others[0], f"{lead}{b}oe", others[1], f"{lead}{b}r",
         concatenate=True,
+        align_arrays=False,
         ndim=len(lead + a + b),
         meta=np.empty((0,) * (len(lead + a + b) + 1)),
     )  # fmt: skip

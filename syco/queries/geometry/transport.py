@@ -11,7 +11,7 @@ from syco.analytics.folds import FOLDS
 from syco.analytics.segments import constant_within
 from syco.analytics.subspace import subspace_bytes
 from syco.errors import SycoError, UnsupportedError
-from syco.queries.geometry._answers import answered
+from syco.queries import labels
 from syco.queries.geometry._classes import check_count
 from syco.queries.geometry._corrections import corrections, evidence
 from syco.queries.geometry._lazy import apply
@@ -75,7 +75,7 @@ def transport(
     of heads or pairs. The chapter infers curvature from low transfer scores. Here it is measured,
     as the holonomy of these subspaces, which says nothing of a metric on beliefs.
     """
-    place = pick_site(answered(ds), site)
+    place = pick_site(labels.answered(ds), site)
     check_count("k", k, place.width - 1)
     check_count("shuffles", shuffles, _MAX_SHUFFLES)
     rows = classify(
