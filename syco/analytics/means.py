@@ -10,7 +10,7 @@ from syco.analytics.covariance import FoldMeans
 from syco.analytics.folds import FOLDS
 from syco.analytics.rows import Batch, Rows, Source, reader
 from syco.analytics.segments import squares, sums_by
-from syco.analytics.subspace import fit_subspace, top_subspace
+from syco.analytics.subspace import gram, top_eigen, top_subspace
 
 
 def class_sums(source: Source, rows: Rows) -> np.ndarray:
@@ -29,8 +29,8 @@ def class_estimates(name: str, values: np.ndarray, rows: Rows) -> dict[str, np.n
     """Each class's mean of (unit, row) values, with its cluster-robust interval."""
     from syco.analytics import scores
 
-    own = (rows.label == c for c in range(len(rows.classes)))
-    each = [scores.mean(values[:, mask], rows.group[mask]).named(name) for mask in own]
+    own = (np.flatnonzero(rows.label == c) for c in range(len(rows.classes)))
+    each = [scores.mean(values.take(at, axis=1), rows.group[at]).named(name) for at in own]
     return {key: np.stack([one[key] for one in each], axis=1) for key in each[0]}
 
 
@@ -89,10 +89,23 @@ def pca_of_means(source: Source, rows: Rows, k: int) -> dict[str, np.ndarray]:
 
 
 def pca_of_rows(source: Source, rows: Rows, k: int) -> dict[str, np.ndarray]:
-    centred = Centred.on(source, rows)
-    total = sum(squares(x).sum(axis=1) for _, x in centred.batches(rows))
-    result = _components(*fit_subspace(centred, rows, k), np.asarray(total), len(rows))
-    return result | {"n": np.array(len(rows))}
+    if len(rows) < source.width:
+        x = Centred.on(source, rows).take(rows)
+        found, total = top_subspace(x, k), squares(x).sum(axis=1)
+    else:
+        scatter = _scatter(source, rows)
+        found, total = top_eigen(scatter, k), np.linalg.trace(scatter)
+    return _components(*found, total, len(rows)) | {"n": np.array(len(rows))}
+
+
+def _scatter(source: Source, rows: Rows) -> np.ndarray:
+    """About the mean, in one pass. Measured from one of the rows, an offset costs no digits."""
+    sums, scatter = (np.zeros((source.units, n, source.width)) for n in (1, source.width))
+    for _, x in Centred(source, source.take(rows[:1])).batches(rows):
+        sums += np.ones((1, x.shape[1])) @ x
+        scatter += gram(x)
+    scatter -= gram(sums / np.sqrt(len(rows)))
+    return scatter
 
 
 def training_means(source: Source, rows: Rows) -> np.ndarray:

@@ -90,10 +90,15 @@ def mean(
     shape = (groups,) if part is None else (int(part.max(initial=0)) + 1, groups)
     bins = group if part is None else part * groups + group
     known = ~np.isnan(values)
-    totals, sizes = (
-        np.reshape([np.bincount(bins, unit, prod(shape)) for unit in each], (-1, *shape))
-        for each in (np.where(known, values * weight, 0), known * weight)
-    )
+
+    def binned(each: NDArray) -> NDArray:
+        return np.reshape([np.bincount(bins, unit, prod(shape)) for unit in each], (-1, *shape))
+
+    if known.all():
+        totals = binned(values * weight)
+        sizes = np.broadcast_to(binned(known[:1] * weight), totals.shape)
+    else:
+        totals, sizes = binned(np.where(known, values * weight, 0)), binned(known * weight)
     size = sizes.sum(-1, keepdims=True)
     size = np.where(size > 0, size, np.nan)
     value = totals.sum(-1, keepdims=True) / size

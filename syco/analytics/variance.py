@@ -84,7 +84,9 @@ def _permuted(
             total += squares(x).sum(axis=1)
         last = squares(grand - sums.sum(axis=1))[:, None]
         lengths = np.concatenate([squares(sums), last], axis=1).transpose(2, 0, 1)
-        counts = np.array([np.bincount(labels, sizes, classes) for labels in table])
+        # Slots of one size leave every class its number of rows.
+        differing = table if np.ptp(sizes) else table[:1]
+        counts = np.array([np.bincount(labels, sizes, classes) for labels in differing])
         parts.append(_share(lengths, counts, grand, total))
     return np.concatenate(parts, axis=1)
 

@@ -34,7 +34,7 @@ def presence(site: Site) -> np.ndarray:
     """Which cells hold activations, flat, as far as can be known without reading a lazy cube."""
     present = np.ones(site.cells, bool).ravel()
     if "present" in site.ds:
-        present &= per_cell(site, labels.presence(site.ds))
+        present &= per_cell(site, site.present)
     array = site.ds[site.name].variable
     if array._in_memory:
         first = array.isel({site.feature: 0}).notnull()

@@ -1,6 +1,7 @@
 """One site's activations, in the one layout that every geometric query reads."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from syco.errors import SycoError, UnsupportedError
+from syco.queries import labels
 from syco.store.schema import CELL, SITES
 
 PLACE = ("position", "layer", "head")
@@ -46,6 +48,10 @@ class Site:
     def kept(self) -> tuple[str, ...]:
         """Those of position, layer and head that the activations have."""
         return tuple(dim for dim in PLACE if dim in self.ds[self.name].dims)
+
+    @cached_property
+    def present(self) -> xr.DataArray:
+        return labels.presence(self.ds)
 
     @property
     def presence_is_known(self) -> bool:

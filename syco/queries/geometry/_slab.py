@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -75,13 +76,20 @@ class Chunks:
 
     def locate(self, cell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each cell's chunk, and its flat index among that chunk's cells."""
-        number = inside = np.zeros_like(cell)
-        index = np.unravel_index(cell, [sum(sizes) for sizes in self.sizes])
-        for sizes, i in zip(map(np.array, self.sizes), index, strict=True):
-            owner = np.repeat(np.arange(len(sizes)), sizes)[i]
-            number = number * len(sizes) + owner
-            inside = inside * sizes[owner] + i - (sizes.cumsum() - sizes)[owner]
-        return number, inside
+        number, inside = _places(self.sizes)
+        return number[cell], inside[cell]
+
+
+@lru_cache(maxsize=2)
+def _places(chunks: tuple[tuple[int, ...], ...]) -> tuple[np.ndarray, np.ndarray]:
+    """`Chunks.locate` of every cell, which is the same in all layers."""
+    number = inside = np.zeros((1, 1), np.intp)
+    for sizes in map(np.array, chunks):
+        owner = np.repeat(np.arange(len(sizes)), sizes)
+        offset = np.arange(len(owner)) - (sizes.cumsum() - sizes)[owner]
+        number = (number * len(sizes) + owner).reshape(-1, 1)
+        inside = (inside * sizes[owner] + offset).reshape(-1, 1)
+    return number.ravel(), inside.ravel()
 
 
 @dataclass(frozen=True)
