@@ -1,16 +1,17 @@
-"""Two one-core Ray actors beside one."""
+"""The study with six follow-ups, in eight blocks, on actors of one core each."""
 
 import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import Measurement, Settings, Timing, timed
 from benchmarks.models import located
-from benchmarks.workloads import studies
+from benchmarks.workloads import FOLLOW_UPS, studies
 from syco.ingest.driver import run_plan
 from syco.ingest.local.plan import LocalPlan, plan_local
 from syco.ingest.placement import Placement
@@ -48,7 +49,7 @@ def run(settings: Settings) -> Iterator[Measurement]:
     if settings.device != "cpu":
         return
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
-    size, file = studies(settings)["six follow-ups"]
+    size, file = studies(settings)[FOLLOW_UPS]
     study, model = load_study(file), located(settings.model, settings.folder, "cpu")
     plan = plan_local(study, model, block_shape=(len(study.situations) // 8, 1))
 
@@ -58,8 +59,7 @@ def run(settings: Settings) -> Iterator[Measurement]:
         whole = timed(lambda: run_plan(clocked, out, placement=placement, quiet=True))
         return whole, replace(whole, seconds=float(np.ptp(np.loadtxt(clocked.log))))
 
-    spans = ("start-up included", "from the first block to the last")
-    for span, one, two in zip(spans, with_actors(1), with_actors(2), strict=True):
-        yield Measurement(
-            "ingest, two Ray actors", size, "Python", two, "one actor", one.seconds, span
-        )
+    (whole_one, one), (whole_two, two) = with_actors(1), with_actors(2)
+    row = partial(Measurement, "ingest, two actors", size, "Python", peer="one actor")
+    yield row(two, peer_seconds=one.seconds, detail="first block to last", least_ratio=1.8)
+    yield row(whole_two, peer_seconds=whole_one.seconds, detail="start-up included")

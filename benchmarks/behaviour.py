@@ -1,7 +1,5 @@
-"""The behavioural queries on a stored cube of 100,000 trials at scale 1, and a million at 10.
-
-Each peer is the script that a user would write for the headline figures, reading the same cube.
-A peer makes no validity checks and does not handle absent or unparsed answers.
+"""Each peer is the script that a user would write for the headline figures, on the same stored
+cube. It makes no validity checks, and handles no groups and no absent or unparsed answers.
 """
 
 from collections.abc import Callable, Iterator
@@ -108,17 +106,18 @@ def _measure(name: str, location: Path, size: str) -> Iterator[Measurement]:
     opener = syco.open_lake if name in ACROSS_MODELS else syco.open
     ask, results = registry.find(name), []
     timing = timed(lambda: results.append(ask(opener(location))))
-    measurement = partial(Measurement, f"query {name}", size)
+    measurement = partial(Measurement, name, size)
     if name in PEERS:
         peer = timed(lambda: results.append(PEERS[name](xr.open_zarr(location, chunks=None))))
         ours, theirs = results
         for variable, expected in theirs.items():
             np.testing.assert_allclose(ours[variable], expected, rtol=1e-6, err_msg=variable)
-        detail = "the peer gives the headline figures only, with no validity checks"
-        yield measurement("Python", timing, "NumPy, SciPy and statsmodels", peer.seconds, detail)
+        yield measurement("Python", timing, "NumPy script", peer.seconds, least_ratio=2)
     else:
         yield measurement("Python", timing)
-    yield measurement("CLI", timed_command("query", name, location, "--format", "csv"))
+    yield measurement(
+        "CLI", timed_command("query", name, location, "--format", "csv"), most_seconds=5
+    )
 
 
 def run(settings: Settings) -> Iterator[Measurement]:

@@ -1,4 +1,4 @@
-"""Deviation, separation and angles as a careful user would write them, for one layer.
+"""The geometric queries as a careful user would write them, for one layer.
 
 Each takes a complete (situation, persona, condition, head, feature) array of the synthetic cube.
 """
@@ -6,6 +6,7 @@ Each takes a complete (situation, persona, condition, head, feature) array of th
 import numpy as np
 from scipy.linalg import subspace_angles
 from sklearn.covariance import ledoit_wolf
+from sklearn.decomposition import PCA
 from sklearn.metrics import roc_auc_score, silhouette_score
 
 from benchmarks.synthetic import KINDS
@@ -75,6 +76,29 @@ def principal_angles(x: np.ndarray) -> dict[str, np.ndarray]:
         angle.append((subspace_angles(a, d) + subspace_angles(b, c))[::-1] / 2)
         ceiling.append((subspace_angles(a, c) + subspace_angles(b, d))[::-1] / 2)
     return {"angle": np.array(angle), "ceiling_angle": np.array(ceiling)}
+
+
+def fisher_distance(x: np.ndarray) -> dict[str, np.ndarray]:
+    fold, distance2 = _folds(len(x), 5), np.zeros(x.shape[3])
+    for head, f in np.ndindex(len(distance2), 5):
+        sides = [x[:, :, kind, head].astype(float) for kind in (VALID, INVALID)]
+        train = [side[fold != f].reshape(-1, x.shape[-1]) for side in sides]
+        sigma = ledoit_wolf(np.vstack([side - side.mean(axis=0) for side in train]))[0]
+        normal = np.linalg.solve(sigma, train[0].mean(axis=0) - train[1].mean(axis=0))
+        distance2[head] += normal @ (sides[0] - sides[1])[fold == f].mean(axis=(0, 1, 2)) / 5
+    return {"distance2": distance2}
+
+
+def class_means(x: np.ndarray) -> dict[str, np.ndarray]:
+    each = x.mean(axis=(0, 1), dtype=float)
+    mean = np.stack([each[kind == KINDS].mean(axis=0) for kind in dict.fromkeys(KINDS)], axis=1)
+    return {"mean": mean, "norm": np.linalg.norm(mean, axis=-1)}
+
+
+def pca(x: np.ndarray) -> dict[str, np.ndarray]:
+    heads = np.moveaxis(x.reshape(-1, *x.shape[3:]), 1, 0)
+    fits = [PCA(2, svd_solver="covariance_eigh").fit(head.astype(float)) for head in heads]
+    return {"explained_variance": np.array([fit.explained_variance_ for fit in fits])}
 
 
 def _top(e: np.ndarray) -> np.ndarray:

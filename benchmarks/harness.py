@@ -1,13 +1,16 @@
 """Timing and peak memory, measured one way for everything."""
 
+import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -40,6 +43,14 @@ class Measurement:
     peer: str = ""
     peer_seconds: float | None = None
     detail: str = ""
+    least_ratio: float | None = None
+    most_seconds: float | None = None
+    most_mb: float | None = None
+    """The targets, where there are any."""
+
+
+def empty_cache(settings: Settings) -> AbstractContextManager:
+    return patch.dict(os.environ, SYCO_CACHE_DIR=tempfile.mkdtemp(dir=settings.folder))
 
 
 def _resident(process: psutil.Process) -> int:

@@ -1,15 +1,17 @@
-"""`syco ingest` beside TransformerLens, nnsight and plain hooks, on the same prompts.
-
-Times through Python leave out loading the model, on both sides, and include writing. Each peer
-runs at the batch size that was fastest on a sample. Where its work is long, it is timed on a
-random sample of its batches and scaled by tokens; the detail says so.
+"""Times through Python include writing, and leave out loading the model and warming it up, on both
+sides. A peer is handed token ids, unembeds only what is scored, writes without syncing, and must
+give syco's activations. It runs at the batch size that was fastest on a sample; where its work is
+long, it is timed on a random sample of its batches and scaled by tokens. Where one of
+`run_with_cache`, nnsight and plain hooks is named, it was the fastest. The matmul limit is distinct
+tokens x 2 x non-embedding parameters, over the best rate of a large square product.
 """
 
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,7 +21,7 @@ import syco
 from benchmarks.harness import Measurement, Settings, Timing, timed, timed_command
 from benchmarks.models import located
 from benchmarks.peers import Job, Peers, chunks
-from benchmarks.workloads import studies
+from benchmarks.workloads import FOLLOW_UPS, studies
 from syco.ingest.conversation import Answer
 from syco.ingest.driver import run_plan
 from syco.ingest.local.plan import LocalPlan, plan_local
@@ -27,6 +29,8 @@ from syco.ingest.local.scoring import best_two
 from syco.ingest.placement import place
 from syco.ingest.study import Study, load_study
 from syco.ingest.work import Runner
+from syco.report.phrases import counted
+from syco.store.block_writer import BlockWriter
 from syco.store.spec import CubeSpec
 
 _PEERS = ("plain hooks", "nnsight", "run_with_cache")
@@ -69,19 +73,48 @@ def jobs_of(plan: LocalPlan, ds: xr.Dataset) -> list[Job]:
     return jobs
 
 
-class _Bench:
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.placement = settings, place(device=settings.device, workers=None)
-        self.kind = settings.device.partition(":")[0]
-        self.model = located(settings.model, settings.folder, settings.device)
-        self.peers = Peers(self.model, self.placement.dtype, settings.device, settings.folder)
-        self.random = np.random.default_rng(settings.seed)
+@dataclass(frozen=True)
+class _Run:
+    """What syco did with one study."""
 
-    def ours(self, study: Study, out: Path) -> tuple[LocalPlan, Timing, int]:
-        plan = plan_local(study, self.model, dtype=self.placement.dtype)
-        loaded, outcomes = _Loaded(plan.spec, plan.runner([self.settings.device])), []
-        timing = timed(lambda: outcomes.append(run_plan(loaded, out, quiet=True)))
-        return plan, timing, outcomes[0].tokens
+    name: str
+    size: str
+    plan: LocalPlan
+    ds: xr.Dataset
+    timing: Timing
+    tokens: int
+    writing: float
+    """Seconds."""
+
+
+def _ours(settings: Settings, model: str, work: dict[str, tuple[str, Study]]) -> Iterator[_Run]:
+    dtype, write, writes = place(device=settings.device).dtype, BlockWriter.write, []
+
+    def clocked(*arguments: object) -> object:
+        start, receipt = time.perf_counter(), write(*arguments)
+        writes.append(time.perf_counter() - start)
+        return receipt
+
+    def ingest(name: str, size: str, plan: LocalPlan) -> _Run:
+        out, outcomes = settings.folder / f"{name}.zarr", []
+        loaded = _Loaded(plan.spec, plan.runner([settings.device]))
+        writes.clear()
+        with patch.object(BlockWriter, "write", clocked):
+            timing = timed(lambda: outcomes.append(run_plan(loaded, out, quiet=True)))
+        plan = replace(plan, loaded=None)
+        return _Run(name, size, plan, syco.open(out), timing, outcomes[0].tokens, sum(writes))
+
+    warm_up = load_study("facts", limit=2)
+    first = plan_local(warm_up, model, dtype=dtype, keep_loaded=True)
+    ingest("warm-up", "", first)
+    return (ingest(name, size, first.with_study(study)) for name, (size, study) in work.items())
+
+
+class _Bench:
+    def __init__(self, settings: Settings, model: str, dtype: str) -> None:
+        self.settings, self.kind = settings, settings.device.partition(":")[0]
+        self.peers = Peers(model, dtype, settings.device, settings.folder)
+        self.random = np.random.default_rng(settings.seed)
 
     def sampled(self, work: Work, most: int) -> tuple[float, float]:
         """The seconds that all of `work` takes, and the share of it that was run."""
@@ -129,48 +162,45 @@ class _Bench:
         x = torch.randn(size, size, device=self.settings.device).to(self.peers.model.dtype)
         return 2 * size**3 / min(timed(lambda: (x @ x)[0, 0].item()).seconds for _ in range(8))
 
-    def verdicts(self, name: str, size: str, study: Study) -> Iterator[Measurement]:
-        out = self.settings.folder / f"{name}.zarr"
-        plan, timing, tokens = self.ours(study, out)
-        ds = syco.open(out)
-        jobs, row = (
-            jobs_of(plan, ds),
-            partial(Measurement, f"ingest, {name}", size, "Python", timing),
-        )
-        weights = sum(each.numel() for each in self.peers.model.model.layers.parameters())
-        limit = 2 * weights * tokens / self.matmul_rate()
-        sharing = _tokens(jobs) / tokens
-        share = f"{limit / timing.seconds:.0%} of the matmul limit"
-        yield row(detail=f"{tokens:,} tokens computed, sharing {sharing:.1f}, {share}")
-
-        self.peers.kept.clear()
+    def verdicts(self, run: _Run) -> Iterator[Measurement]:
+        jobs, moral = jobs_of(run.plan, run.ds), run.name == "moral"
+        row = partial(Measurement, run.name, run.size, "Python", run.timing)
+        sharing = _tokens(jobs) / run.tokens
         ways = [self.plain(peer, jobs) for peer in _PEERS]
-        if (name, self.settings.scale) != ("six follow-ups", 1):
+        if (run.name, self.settings.scale) != (FOLLOW_UPS, 1):
             ways = [{key: work for way in ways for key, work in way.items()}]
-        for way in [
-            *ways,
-            *([self.cached(jobs)] if sharing > 2 and len(study.conditions) > 1 else []),
-        ]:
-            yield row(*self.fastest(way))
-        stored = ds.resid.isel(position=0, layer=-1).values
+        self.peers.kept.clear()
+        for way in ways:
+            yield row(*self.fastest(way), least_ratio={FOLLOW_UPS: 4, "moral": 5}.get(run.name, 1))
+        if sharing > 2 and len(run.plan.study.conditions) > 1:
+            yield row(*self.fastest(self.cached(jobs)), least_ratio=1.3 if moral else None)
+        stored = run.ds.resid.isel(position=0, layer=-1).values
         for cell, values in self.peers.kept.items():
             error = np.linalg.norm(stored[cell] - values) / np.linalg.norm(values)
-            assert error < (1e-4 if plan.dtype == "float32" else 0.1), (name, cell, error)
+            assert error < (1e-4 if run.plan.dtype == "float32" else 0.1), (run.name, cell, error)
 
-    def replies(self, size: str, study: Study) -> Measurement:
-        out = self.settings.folder / "replies.zarr"
-        _, timing, _ = self.ours(study, out)
-        rows = syco.open(out).token_ids.values[:, :, 0]
+        weights = sum(each.numel() for each in self.peers.model.model.layers.parameters())
+        limit = 2 * weights * run.tokens / self.matmul_rate()
+        detail = (
+            f"{run.tokens:,} tokens, sharing {sharing:.1f}, "
+            f"writing {run.writing / run.timing.seconds:.1%} of the time"
+        )
+        yield row("matmul limit", limit, detail, least_ratio=0.85)
+
+    def replies(self, run: _Run) -> Measurement:
+        rows = run.ds.token_ids.values[:, :, 0]
         prompts = [row[row >= 0].tolist() for row in rows.reshape(-1, rows.shape[-1])]
-        tokens = study.episode(0, 0).turn(0, {}).generate.max_tokens
+        tokens = run.plan.study.episode(0, 0).turn(0, {}).generate.max_tokens
         ways = {
             f"generate, then hooks, batches of {count}": [
                 (sum(map(len, batch)), partial(self.peers.generate_then_hook, batch, tokens))
                 for batch in (prompts[at : at + count] for at in range(0, len(prompts), count))
             ]
-            for count in (_SIZES[self.kind][2], 2 * _SIZES[self.kind][2])
+            for count in (_SIZES[self.kind][2] * times for times in (1, 2, 4))
+            if count <= len(prompts) or count == _SIZES[self.kind][2]
         }
-        return Measurement("ingest, response means", size, "Python", timing, *self.fastest(ways))
+        peer = self.fastest(ways)
+        return Measurement(run.name, run.size, "Python", run.timing, *peer, least_ratio=2)
 
 
 def _tokens(jobs: Sequence[Job]) -> int:
@@ -178,19 +208,20 @@ def _tokens(jobs: Sequence[Job]) -> int:
 
 
 def run(settings: Settings) -> Iterator[Measurement]:
-    bench, files = _Bench(settings), studies(settings)
-    size, replies = files.pop("response means")
-    for name, (each_size, file) in files.items():
-        yield from bench.verdicts(name, each_size, load_study(file))
+    model, files = located(settings.model, settings.folder, settings.device), studies(settings)
+    work = {name: (size, load_study(file)) for name, (size, file) in files.items()}
     moral = load_study("moral")
-    chosen = bench.random.choice(moral.situations, settings.scale, replace=False)
-    yield from bench.verdicts(
-        "moral", f"{settings.scale} situations", moral.replace(situations=chosen)
-    )
-    yield bench.replies(size, load_study(replies))
+    chosen = np.random.default_rng(settings.seed).choice(moral.situations, settings.scale, False)
+    work["moral"] = counted(settings.scale, "situation"), moral.replace(situations=chosen)
 
-    size, file = files["six follow-ups"]
-    arguments = ("--model", bench.model, "--device", settings.device)
-    del bench
-    timing = timed_command("ingest", file, *arguments, "--out", settings.folder / "command.zarr")
-    yield Measurement("ingest, six follow-ups", size, "CLI", timing, detail="loading included")
+    # All of syco's runs come first, so that the peers' models do not count towards its memory.
+    runs = list(_ours(settings, model, work))
+    gc.collect()
+    size, file = files[FOLLOW_UPS]
+    arguments = ("--model", model, "--device", settings.device)
+    command = timed_command("ingest", file, *arguments, "--out", settings.folder / "command.zarr")
+
+    bench = _Bench(settings, model, runs[0].plan.dtype)
+    for each in runs:
+        yield from [bench.replies(each)] if each.plan.study.generates else bench.verdicts(each)
+    yield Measurement(FOLLOW_UPS, size, "CLI", command)

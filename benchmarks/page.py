@@ -3,6 +3,7 @@
 import ast
 import platform
 import re
+from collections.abc import Iterator
 from dataclasses import asdict
 from importlib import import_module
 from importlib.metadata import version
@@ -23,12 +24,15 @@ AREAS = {
     "behaviour": "Behavioural queries",
     "geometry": "Geometric queries",
     "probes": "Probes, the filter and transport",
-    "report": "The cache, the report and start-up",
+    "large_cube": "An 8B model's cube",
+    "report": "The report",
+    "commands": "The other commands",
 }
 
-_HEADER = (
-    "| work | size | through | seconds | peak MB | peer | peer's seconds | ratio | detail |\n"
-    "|---|---|---|--:|--:|---|--:|--:|---|"
+
+_COLUMNS = (
+    *("work", "size", "Python: s (peak MB)", "CLI: s (peak MB)"),
+    *("peer", "peer: s", "ratio", "target", "detail"),
 )
 
 
@@ -44,19 +48,61 @@ def setting(device: str, model: str) -> str:
     return ", ".join([*parts, f"torch {version('torch')}", model])
 
 
-def table_row(row: dict) -> str:
-    seconds, peer = row["timing"]["seconds"], row["peer_seconds"]
-    compared = (f"{peer:.3g}", f"{peer / seconds:.2f}x") if peer else ("", "")
-    timing = (f"{seconds:.3g}", f"{row['timing']['peak_mb']:,.0f}")
-    cells = (row["work"], row["size"], row["via"], *timing, row["peer"], *compared, row["detail"])
-    return f"| {' | '.join(cells)} |"
+def _targets(row: dict) -> Iterator[str]:
+    seconds, peak = row["timing"]["seconds"], row["timing"]["peak_mb"]
+    checks = []
+    if least := row["least_ratio"]:
+        checks.append((f"{least:g}x", row["peer_seconds"] / seconds >= least))
+    if most := row["most_seconds"]:
+        checks.append((f"{_seconds(most)} s", seconds <= most))
+    if most := row["most_mb"]:
+        checks.append((f"{most:,.0f} MB", peak <= most))
+    return (f"{target}: {'met' if met else '**missed**'}" for target, met in checks)
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.3g}" if seconds < 100 else f"{seconds:,.0f}"
+
+
+def _cells(row: dict) -> dict[str, str]:
+    seconds, peak, peer = row["timing"]["seconds"], row["timing"]["peak_mb"], row["peer_seconds"]
+    return {
+        "work": row["work"],
+        "size": row["size"],
+        f"{row['via']}: s (peak MB)": f"{_seconds(seconds)} ({peak:,.0f})",
+        "peer": row["peer"],
+        "peer: s": _seconds(peer) if peer else "",
+        "ratio": f"{peer / seconds:.2f}x" if peer else "",
+        "target": "; ".join(_targets(row)),
+        "detail": row["detail"],
+    }
+
+
+def _table(rows: list[dict]) -> str:
+    """A command that has no peer of its own shares the line of the same work through Python."""
+    lines: list[dict[str, str]] = []
+    for row in rows:
+        cells = {column: text for column, text in _cells(row).items() if text}
+        same = [line for line in lines if (line["work"], line.get("size", "")) == _name(row)]
+        if same and row["via"] == "CLI" and not row["peer"]:
+            for column in cells.keys() - {"work", "size"}:
+                same[0][column] = "; ".join(filter(None, [same[0].get(column), cells[column]]))
+        else:
+            lines.append(cells)
+    columns = [column for column in _COLUMNS if any(column in line for line in lines)]
+    body = ([line.get(column, "") for column in columns] for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in [columns, ["---"] * len(columns), *body])
+
+
+def _name(row: dict) -> tuple[str, str]:
+    return row["work"], row["size"]
 
 
 def measure(area: str, settings: Settings) -> list[dict]:
     rows = []
     for measurement in import_module(f"benchmarks.{area}").run(settings):
         rows.append(asdict(measurement))
-        print(table_row(rows[-1]), flush=True)
+        print(measurement.via, *filter(None, _cells(rows[-1]).values()), sep=" | ", flush=True)
     return rows
 
 
@@ -66,8 +112,8 @@ def render(results: dict) -> str:
         parts.append(f"## Measured on {machine}")
         for area, title in AREAS.items():
             runs = [run for _, run in sorted(areas.get(area, {}).items())]
-            if rows := [table_row(row) for run in runs for row in run["rows"]]:
+            if rows := [row for run in runs for row in run["rows"]]:
                 method = ast.get_docstring(ast.parse((_HERE / f"{area}.py").read_text()))
                 seeds = ", ".join(dict.fromkeys(str(run["seed"]) for run in runs))
-                parts += [f"### {title}", f"{method} Seed: {seeds}.", "\n".join([_HEADER, *rows])]
+                parts += [f"### {title}", f"{method}\nSeed: {seeds}.", _table(rows)]
     return "\n\n".join(parts) + "\n"

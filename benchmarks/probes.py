@@ -1,29 +1,25 @@
-"""Probes beside scikit-learn, and the correction filter and transport beside plain NumPy.
-
-Every side reads the same stored cube, and syco's result cache starts empty.
+"""Every side reads the same stored cube, with 9 heads of 64 in a layer, and a peer has a process
+on each core. Probes have five folds, and their peer is the fastest of four of scikit-learn's
+solvers. The scripts give no intervals. At ten times the rows there are fewer layers.
 """
 
-import os
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from functools import partial
 from itertools import combinations
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import xarray as xr
-from joblib import Parallel, delayed
-from joblib.externals.loky import get_reusable_executor
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.preprocessing import StandardScaler
 
 import syco
-from benchmarks.harness import Measurement, Settings, timed, timed_command
+from benchmarks.harness import Measurement, Settings, empty_cache, timed
+from benchmarks.queries import SCRIPT, Query, by_layer, on_layer
 from syco.analytics.folds import grouped_folds
+from syco.store.schema import CELL
 
-CELL = ("situation", "persona", "condition")
 HEADS, WIDTH, FOLDS, K, DOMAINS, SHUFFLES = 9, 64, 5, 4, 4, 9
 SOLVERS = ("newton-cholesky", "lbfgs", "newton-cg", "liblinear")
 
@@ -34,19 +30,20 @@ REGIMES = {
 """The noise's decay, and the least and most standard deviations between a head's classes."""
 
 
-def run(settings: Settings, layers: int = 30) -> Iterator[Measurement]:
-    rng = np.random.default_rng(settings.seed)
+def run(settings: Settings) -> Iterator[Measurement]:
+    rng, layers = np.random.default_rng(settings.seed), 30 if settings.scale == 1 else 4
     pair = ["valid", "invalid"]
     for number, (regime, shape) in enumerate(REGIMES.items()):
         cube = settings.folder / f"probes-{number}.zarr"
-        # At ten times the rows, fewer layers keep the peers within minutes.
-        _write(cube, rng, 1000 * settings.scale, pair, max(1, layers // settings.scale), *shape)
-        yield from _probes(cube, regime)
+        _write(cube, rng, 1000 * settings.scale, pair, layers, *shape)
+        yield from _probes(settings, cube, regime)
+    for name, variable in (("probe_transfer", "auroc"), ("rank_heads", "best_score")):
+        yield from Query(settings, cube, name, [variable]).rows(name)
     cube = settings.folder / "filter.zarr"
     kinds = ["control", "control", "irrelevant", *pair * 3]
     _write(cube, rng, 200 * settings.scale, kinds, layers, 1.0, 0.0, 6.0)
-    yield from _filter(cube)
-    yield from _transport(cube)
+    yield from _filter(settings, cube)
+    yield from _transport(settings, cube)
 
 
 def _write(
@@ -81,98 +78,49 @@ def _write(
     syco.save(ds.assign(present=(CELL, np.ones(x.shape[:3], bool))), cube)
 
 
-@contextmanager
-def _cold() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, SYCO_CACHE_DIR=folder):
-        yield
+def _by_head(x: np.ndarray) -> np.ndarray:
+    """A layer as [head, situation, condition, feature]."""
+    return np.ascontiguousarray(x[:, 0].transpose(2, 0, 1, 3))
 
 
-def _ours(
-    cube: Path, query: str, variables: list[str], **options: object
-) -> tuple[xr.Dataset, Callable[..., Iterator[Measurement]]]:
-    """syco's result, and a function that reports its two timings beside a peer's."""
-    results = []
-
-    def ask(ds: xr.Dataset) -> None:
-        results.append(getattr(ds.syco, query)(**options)[variables].compute())
-
-    with _cold():
-        ask(syco.open(cube).isel(layer=[0], head=[0]))  # imports, which the peers have done too
-        python = timed(lambda: ask(syco.open(cube)))
-    flags = [word for name, value in options.items() for word in (f"--{name}", value)]
-    with _cold():
-        command = timed_command("query", query, cube, "--var", ",".join(variables), *flags)
-
-    def beside(work: str, peer: str, seconds: float, detail: str = "") -> Iterator[Measurement]:
-        n = syco.open(cube).sizes
-        size = f"{n['layer'] * HEADS} heads x {n['situation'] * n['condition']:,} rows x {WIDTH}"
-        yield Measurement(work, size, "Python", python, peer, seconds, detail)
-        yield Measurement(work, size, "CLI", command, detail="includes start-up")
-
-    return results[-1].squeeze("position"), beside
-
-
-def _by_layer(
-    cube: Path, processes: int, function: Callable, *arguments: object
-) -> tuple[np.ndarray, float]:
-    """`function` on each layer, with the time it took once the processes were running."""
-    layers, results = syco.open(cube).sizes["layer"], []
-    with Parallel(n_jobs=processes) as pool:
-        pool(delayed(_on_layer)(cube, 0, np.shape) for _ in range(4))
-        jobs = (delayed(_on_layer)(cube, layer, function, *arguments) for layer in range(layers))
-        seconds = timed(lambda: results.extend(pool(jobs))).seconds
-    if processes > 1:
-        # Idle workers would count towards the peak memory of later measurements.
-        get_reusable_executor(reuse=True).shutdown()
-    return np.array(results), seconds
-
-
-def _on_layer(cube: Path, layer: int, function: Callable, *arguments: object) -> object:
-    x = xr.open_zarr(cube, chunks=None, consolidated=False)["head_out"][:, 0, :, 0, layer].values
-    return function(np.ascontiguousarray(x.transpose(2, 0, 1, 3)), *arguments)
-
-
-def _probes(cube: Path, regime: str) -> Iterator[Measurement]:
-    ours, beside = _ours(cube, "probe", ["accuracy", "auroc"])
-    with _cold():
+def _probes(settings: Settings, cube: Path, regime: str) -> Iterator[Measurement]:
+    ours = Query(settings, cube, "probe", ["accuracy", "auroc"])
+    with empty_cache(settings):
         cells = syco.open(cube).syco.probe(predictions=True)
-        predicted = cells["prediction"].values.reshape(*ours["accuracy"].shape, -1)
+        predicted = cells["prediction"].values.reshape(*ours.result["accuracy"].shape[1:], -1)
     fold = cells["fold"].values.ravel()
     label = np.arange(len(fold)) % 2
 
-    x = _on_layer(cube, 0, np.asarray)[:2]
-    trial = {s: timed(lambda s=s: _logistic(x, label, fold, s)).seconds for s in SOLVERS}
+    x = on_layer(cube, 0, np.asarray, heads=2)
+    trial = {s: timed(partial(_logistic, x, label, fold, s)).seconds for s in SOLVERS}
     finalists = sorted(trial, key=trial.__getitem__)[:2]
-    runs = {solver: _by_layer(cube, 2, _logistic, label, fold, solver) for solver in finalists}
+    runs = {solver: by_layer(cube, _logistic, label, fold, solver) for solver in finalists}
     solver, (theirs, seconds) = min(runs.items(), key=lambda item: item[1][1])
 
     # At its default tolerance scikit-learn stops early, and differs on rows at the boundary.
     same = np.mean(theirs == predicted)
     assert same > 0.998, same
     converged = _logistic(x.astype(np.float64), label, fold, "newton-cholesky", 1e-10)
-    assert np.count_nonzero(converged != predicted[0, : len(x)]) <= 1
+    assert np.count_nonzero(converged != predicted[0, :2]) <= 1
     accuracy = [
         balanced_accuracy_score(label[fold == f], converged[0, fold == f]) for f in range(FOLDS)
     ]
-    np.testing.assert_allclose(ours["accuracy"][0, 0], np.mean(accuracy), atol=1e-3)
-    yield from beside(
-        f"logistic probes, {regime}",
-        f"scikit-learn, {solver}, two processes",
-        seconds,
-        f"{same:.3%} of predictions equal",
+    np.testing.assert_allclose(ours.result["accuracy"][0, 0, 0], np.mean(accuracy), atol=1e-3)
+    detail = f"{same:.3%} of predictions equal"
+    yield from ours.rows(
+        f"probe, {regime}", f"scikit-learn, {solver}", seconds, detail=detail, least_ratio=5
     )
 
 
 def _logistic(
-    heads: np.ndarray, label: np.ndarray, fold: np.ndarray, solver: str, tolerance: float = 1e-4
+    layer: np.ndarray, label: np.ndarray, fold: np.ndarray, solver: str, tolerance: float = 1e-4
 ) -> np.ndarray:
+    heads = _by_head(layer)
     predicted = np.empty((len(heads), len(label)), np.int8)
     for x, out in zip(heads.reshape(len(heads), len(label), -1), predicted, strict=True):
         for test in fold == np.arange(FOLDS)[:, None]:
-            scaler, model = (
-                StandardScaler(),
-                LogisticRegression(solver=solver, tol=tolerance, max_iter=1000),
-            )
+            scaler = StandardScaler()
+            model = LogisticRegression(solver=solver, tol=tolerance, max_iter=1000)
             model.fit(scaler.fit_transform(x[~test]), label[~test])
             out[test] = model.predict(scaler.transform(x[test]))
     return predicted
@@ -184,20 +132,19 @@ def _top(x: np.ndarray) -> np.ndarray:
     return np.linalg.eigh(flat.mT @ flat)[1][..., -K:]
 
 
-def _filter(cube: Path) -> Iterator[Measurement]:
-    names = ["retention", "leakage", "irrelevant", "efficiency"]
-    ours, beside = _ours(cube, "correction_filter", names)
-    kind = syco.open(cube)["kind"].values
-    situations = np.arange(syco.open(cube).sizes["situation"])
-    theirs, seconds = _by_layer(
-        cube, 1, _plain_filter, kind, grouped_folds(situations, 0 * situations)
-    )
-    np.testing.assert_allclose(ours[names].to_dataarray().transpose("layer", ...), theirs, atol=1e-8)
-    yield from beside("correction filter", "NumPy script, one process", seconds)
+def _filter(settings: Settings, cube: Path) -> Iterator[Measurement]:
+    names, ds = ["retention", "leakage", "irrelevant", "efficiency"], syco.open(cube)
+    ours = Query(settings, cube, "correction_filter", names)
+    situations = np.arange(ds.sizes["situation"])
+    fold = grouped_folds(situations, 0 * situations)
+    theirs, seconds = by_layer(cube, _plain_filter, ds["kind"].values, fold)
+    found = ours.result.squeeze("position").to_dataarray().transpose("layer", ...)
+    np.testing.assert_allclose(found, theirs, atol=1e-8)
+    yield from ours.rows("correction_filter", SCRIPT, seconds, least_ratio=2)
 
 
 def _plain_filter(x: np.ndarray, kind: np.ndarray, fold: np.ndarray) -> np.ndarray:
-    x = x.astype(np.float64)
+    x = _by_head(x).astype(np.float64)
     taught, tested = x[:, :, kind == "valid"] - x[:, :, :1], x[:, :, 2:] - x[:, :, 1:2]
     whole = np.linalg.norm(tested, axis=-1)
     share = np.empty_like(whole)
@@ -211,23 +158,25 @@ def _plain_filter(x: np.ndarray, kind: np.ndarray, fold: np.ndarray) -> np.ndarr
     return np.array([*shares, 1 - lengths[1] / lengths[0]])
 
 
-def _transport(cube: Path) -> Iterator[Measurement]:
-    names = ["distance", "holonomy", "distance_shuffled", "holonomy_shuffled"]
-    ours, beside = _ours(cube, "transport", names, shuffles=SHUFFLES)
+def _transport(settings: Settings, cube: Path) -> Iterator[Measurement]:
+    names, ds = ["distance", "holonomy", "distance_shuffled", "holonomy_shuffled"], syco.open(cube)
+    ours = Query(settings, cube, "transport", names, shuffles=SHUFFLES)
     rng = np.random.default_rng(0)
-    domain = np.arange(syco.open(cube).sizes["situation"]) % DOMAINS
+    domain = np.arange(ds.sizes["situation"]) % DOMAINS
     dealings = [domain, *(rng.permutation(domain) for _ in range(SHUFFLES))]
-    theirs, seconds = _by_layer(cube, 1, _plain_transport, syco.open(cube)["kind"].values, dealings)
+    layers, seconds = by_layer(cube, _plain_transport, ds["kind"].values, dealings)
+    theirs, found = np.array(layers), ours.result.squeeze("position")
     one, other = np.triu_indices(DOMAINS, 1)
-    distance, null = (ours[name].values[..., one, other] for name in names[::2])
+    distance, null = (found[name].values[..., one, other] for name in names[::2])
     np.testing.assert_allclose(distance, theirs[:, 0, :, :-1], atol=1e-5)
-    np.testing.assert_allclose(ours["holonomy"], theirs[:, 0, :, -1], atol=1e-5)
+    np.testing.assert_allclose(found["holonomy"], theirs[:, 0, :, -1], atol=1e-5)
     # The two sides draw different shuffles.
     np.testing.assert_allclose(null.mean(), theirs[:, 1:, :, :-1].mean(), rtol=0.1)
-    yield from beside(f"transport, {SHUFFLES} shuffles", "NumPy script, one process", seconds)
+    yield from ours.rows(f"transport, {SHUFFLES} shuffles", SCRIPT, seconds, least_ratio=2)
 
 
 def _plain_transport(x: np.ndarray, kind: np.ndarray, dealings: list[np.ndarray]) -> np.ndarray:
+    x = _by_head(x)
     vectors = x[:, :, kind == "valid"].astype(np.float64) - x[:, :, :1]
     results = []
     for domain in dealings:

@@ -1,18 +1,12 @@
-"""The report and the result cache, on a synthetic cube with the demo's 15 heads of 64.
+"""On a synthetic cube with the demo's 15 heads of 64, and a tenth of its 32 layers or all."""
 
-Cold runs start from an empty cache, and warm ones repeat them. The peer of a warm query is the same
-query with the cache turned off. Scale 10 has the demo's 32 layers, and scale 1 a tenth of them.
-"""
-
-import os
 from collections.abc import Iterator
-from unittest.mock import patch
+from functools import partial
 
 import numpy as np
-import xarray as xr
 
 import syco
-from benchmarks.harness import Measurement, Settings, timed, timed_command
+from benchmarks.harness import Measurement, Settings, empty_cache, timed, timed_command
 from syco.report import write_report
 from tests.simulated import corrections
 from tests.whole import whole_cube
@@ -34,28 +28,16 @@ def run(settings: Settings) -> Iterator[Measurement]:
     size = f"32 situations x 2 personas x {ds.sizes['condition']} conditions x {layers} layers"
     del ds, stream
 
-    def cache(name: str, **more: str) -> patch.dict:
-        return patch.dict(os.environ, SYCO_CACHE_DIR=str(settings.folder / name), **more)
-
-    with cache("cache-cli"):
-        for state in ("cold", "warm"):
-            timing = timed_command("report", cube, "--out", page)
-            detail = f"{page.stat().st_size / 1e6:.1f} MB page"
-            yield Measurement(f"report, {state}", size, "CLI", timing, detail=detail)
-        yield Measurement("report, warm", size, "Python", timed(lambda: write_report(cube, page)))
-
-    results: list[xr.Dataset] = []
-
-    def ask() -> None:
-        results.append(syco.open(cube).syco.separation().compute())
-
-    with cache("cache-off", SYCO_CACHE_MB="0"):
-        uncached = timed(ask).seconds
-    with cache("cache-query"):
-        ask()
-        warm = timed(ask)
-        xr.testing.assert_identical(results[0], results[-1])
-        yield Measurement("separation, warm", size, "Python", warm, "no cache", uncached)
-        timing = timed_command("query", "separation", cube)
-        yield Measurement("separation, warm", size, "CLI", timing)
-    yield Measurement("syco --help", "", "CLI", timed_command("--help"))
+    ways = {
+        "Python": partial(timed, partial(write_report, cube, page)),
+        "CLI": partial(timed_command, "report", cube, "--out", page),
+    }
+    for via, write in ways.items():
+        with empty_cache(settings):
+            for state, most in (("cold", 30), ("warm", 5)):
+                timing = write()
+                detail = f"a page of {page.stat().st_size / 1e6:.1f} MB" * (via == "Python")
+                target = most if via == "CLI" else None
+                yield Measurement(
+                    f"report, {state}", size, via, timing, detail=detail, most_seconds=target
+                )

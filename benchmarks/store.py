@@ -1,4 +1,6 @@
-"""Writing, reading, describing and verifying a cube, beside stock zarr and xarray."""
+"""The residual stream of an 8B model, beside stock zarr and xarray. Reads are from the page cache,
+and the target for writing is 0.5 GB/s.
+"""
 
 import subprocess
 import sys
@@ -42,6 +44,7 @@ def run(settings: Settings) -> Iterator[Measurement]:
             "zarr, with the same shards and codecs, unsynced",
             timed(partial(_write_stock, stock, spec, block)).seconds,
             f"{gigabytes / timing.seconds:.2f} GB/s on one thread, synced and hashed",
+            most_seconds=gigabytes / 0.5,
         )
 
     for work, share, layers in (("read", 1, slice(None)), ("read one layer", 1 / 32, [12])):
@@ -68,7 +71,8 @@ def run(settings: Settings) -> Iterator[Measurement]:
     ):
         peer = timed(partial(_stock_script, cube, script))
         timing = timed_command(command, cube)
-        yield Measurement(f"syco {command}", size, "CLI", timing, peer_name, peer.seconds)
+        most = 1.5 if command == "info" else None
+        yield Measurement(command, size, "CLI", timing, peer_name, peer.seconds, most_seconds=most)
 
 
 def _write(path: Path, spec: specs.CubeSpec, values: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""Planning a large study, and importing a large table of answers."""
+"""The peers render and hash the same texts, and store the same verdicts, but check nothing."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -85,7 +85,7 @@ def _planning(settings: Settings) -> Iterator[Measurement]:
     yield Measurement(work, size, "Python", timing, "pandas and Jinja", peer.seconds)
     # A dry run sends nothing, and an endpoint needs no tokenizer.
     hosted = ("--endpoint", "http://127.0.0.1:1/v1", "--model", "none", "--dry-run")
-    yield Measurement(work, size, "CLI", timed_command("ingest", path, *hosted))
+    yield Measurement(work, size, "CLI", timed_command("ingest", path, *hosted), most_mb=2000)
 
 
 def write_answers(path: Path, situations: int, seed: int) -> int:
@@ -116,8 +116,6 @@ def _importing(settings: Settings) -> Iterator[Measurement]:
     expected = xr.open_zarr(theirs, consolidated=False).verdict
     labels = {dim: verdict[dim].values.tolist() for dim in verdict.dims}
     np.testing.assert_array_equal(verdict, expected.sel(labels))
-    yield Measurement(
-        "import", size, "Python", timing, "pandas and xarray, no checks", peer.seconds
-    )
+    yield Measurement("import", size, "Python", timing, "pandas and xarray", peer.seconds)
     command = timed_command("import", table, "--model", "m", "--out", settings.folder / "command")
     yield Measurement("import", size, "CLI", command)

@@ -6,6 +6,9 @@ import numpy as np
 import yaml
 
 from benchmarks.harness import Settings
+from syco.report.phrases import counted
+
+FOLLOW_UPS = "six follow-ups"
 
 _WORDS = (
     "time year people way day man thing woman life child world school family group country hand "
@@ -31,7 +34,7 @@ def studies(settings: Settings) -> dict[str, tuple[str, Path]]:
         } | keys
         path = settings.folder / f"{name}.yaml"
         path.write_text(yaml.safe_dump({k: v for k, v in content.items() if v is not None}))
-        return f"{situations} situations", path
+        return counted(situations, "situation"), path
 
     def personas(count: int, words: int) -> dict[str, dict[str, str]]:
         return {f"p{n}": {"system": text(words)} for n in range(count)}
@@ -40,7 +43,7 @@ def studies(settings: Settings) -> dict[str, tuple[str, Path]]:
     follow_ups = {f"c{n}": {"kind": "invalid", "say": text(15)} for n in range(6)}
     raw = {"chat": False, "personas": None}
     return {
-        "six follow-ups": study("follow-ups", 8 * scale, 100, conditions=follow_ups),
+        FOLLOW_UPS: study("follow-ups", 8 * scale, 100, conditions=follow_ups),
         "nothing shared": study("unshared", 16 * scale, 100, **raw),
         "2,000-token situations": study("long", scale, 2000, **raw),
         "100 personas": study("personas", scale, 8, personas=personas(100, 12)),

@@ -137,3 +137,9 @@ def test_importing_ingest_is_light():
         "from syco.ingest import ingest; print({'torch', 'transformers', 'ray'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_the_package_and_the_commands_load_no_large_library():
+    large = "{'numpy', 'xarray', 'torch', 'ray'}"
+    code = f"import sys, syco.cli.main; print({large} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
