@@ -45,7 +45,8 @@ def text_probe(fields: Sequence[Sequence[str]], rows: Rows, unseen: bool) -> Res
                 model = Ridge(alpha=1 / _C).fit(x[taught], rows.columns["value"][taught])
                 score = model.predict
             else:
-                model = LogisticRegression(C=_C, max_iter=1000).fit(x[taught], rows.label[taught])
+                # Weighting each row by C is setting C, whose name differs between releases.
+                model = LogisticRegression(max_iter=1000).fit(x[taught], rows.label[taught], _C)
                 score = model.decision_function if outputs == 1 else model.predict_log_proba
             scores[0][:, tested] = score(x[tested]).T.astype(np.float32)
         return scores

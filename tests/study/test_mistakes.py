@@ -139,3 +139,9 @@ def test_too_many_cells_are_refused(tmp_path, monkeypatch):
     assert len(load_study(path, limit=7).situations) == 7
     with pytest.raises(SycoError, match="no condition or kind 'valid'"):
         load_study(path, conditions=["valid"])
+
+
+def test_a_line_of_totals_is_no_persona(tmp_path):
+    (tmp_path / "people.csv").write_text("id,system,age\nvet,You are a vet.,41\nTotal,,41\n")
+    with pytest.raises(SycoError, match=r"people\.csv, row 3: 'Total' reads as a line of totals"):
+        study(tmp_path, personas={"table": "people.csv"})

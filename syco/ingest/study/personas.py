@@ -14,6 +14,7 @@ from syco.ingest.tables import Table, read_table
 
 DEFAULT = "default"
 _PARTS = ("system", "user")
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,9 @@ def _from_table(spec: PersonaTable, document: Document, folder: Path) -> dict[st
                 if text.render(table, index, dict.fromkeys(text.names, " ")) != " ":
                     raise SycoError(f"{table.where(index)}: {text.where} needs {empty[0]!r}.")
                 parts[place] = silent
+        # With no text of its own, a spreadsheet's last line would pass for a neutral persona.
+        if name.lower() in _TOTALS and all(part is silent for part in parts):
+            raise SycoError(f"{table.where(index)}: {name!r} reads as a line of totals. Remove it.")
         labels = {
             key: own[key] for key in own if not key == identifier(named_by or "") == "persona"
         }
