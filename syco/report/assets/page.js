@@ -13,10 +13,12 @@ function unpack(spec) {
 async function draw(chart) {
   const spec = unpack(JSON.parse(chart.nextElementSibling.textContent));
   const marks = Math.max(0, ...Object.values(spec.datasets ?? {}).map((rows) => rows.length));
-  // Vega's legends do not wrap, and long labels would leave a phone no room for the data.
+  // Vega's legends and titles do not wrap, and long labels would leave a phone no room for the data.
   if (chart.clientWidth < 600) {
     spec.config ??= {};
-    spec.config.legend = { ...spec.config.legend, columns: 2, labelLimit: 130 };
+    const columns = spec.layer?.some((layer) => layer.encoding?.yOffset) ? 1 : 2;
+    spec.config.legend = { ...spec.config.legend, columns, labelLimit: 130 };
+    if (typeof spec.title === "string") spec.title = spec.title.split(/(?<=\.) /);
     spec.config.axisY = { ...spec.config.axisY, labelLimit: 110 };
   }
   const renderer = marks > 2000 ? "canvas" : "svg";
