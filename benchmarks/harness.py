@@ -53,22 +53,26 @@ def empty_cache(settings: Settings) -> AbstractContextManager:
     return patch.dict(os.environ, SYCO_CACHE_DIR=tempfile.mkdtemp(dir=settings.folder))
 
 
-def _resident(process: psutil.Process) -> int:
+def _resident(processes: list[psutil.Process]) -> int:
     total = 0
-    with suppress(psutil.NoSuchProcess):
-        for member in (process, *process.children(recursive=True)):
-            total += member.memory_info().rss
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
     return total
 
 
 def timed(work: Callable[[], object], process: psutil.Process | None = None) -> Timing:
     """Run `work` once, watching the memory of `process` (by default this one)."""
-    watched = process or psutil.Process()
-    samples, done = [_resident(watched)], threading.Event()
+    family = [process or psutil.Process()]
+    samples, done = [_resident(family)], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.1):
-            samples.append(_resident(watched))
+            # Looking for children at every sample would slow the work by a few percent.
+            if len(samples) % 30 == 0:
+                with suppress(psutil.NoSuchProcess):
+                    family[1:] = family[0].children(recursive=True)
+            samples.append(_resident(family))
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
@@ -77,7 +81,7 @@ def timed(work: Callable[[], object], process: psutil.Process | None = None) -> 
         seconds = time.perf_counter() - start
     finally:
         done.set()
-    return Timing(seconds, max(*samples, _resident(watched)) / 1e6)
+    return Timing(seconds, max(*samples, _resident(family)) / 1e6)
 
 
 def timed_command(*arguments: object) -> Timing:

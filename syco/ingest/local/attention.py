@@ -10,6 +10,9 @@ from transformers import AttentionInterface
 from syco.ingest.local.tiles import Tiling
 from syco.ingest.local.transfer import Movable
 
+_FEW_QUERIES = 192
+"""PyTorch's fused kernel for CPUs cuts fewer than this into blocks too small to be efficient."""
+
 NAME = "syco_tree"
 ACTIVE: ContextVar["TreeAttention"] = ContextVar(NAME)
 AttentionInterface.register(NAME, lambda *args, **kwargs: ACTIVE.get()(*args, **kwargs))
@@ -84,10 +87,11 @@ class TreeAttention:
                 kept.index_select(0, nodes.to(device)).unflatten(0, (tiles, -1)).transpose(1, 2)
                 for kept in (keys, values)
             )
-            if softcap is None and s_aux is None:
+            few = device.type == "cpu" and q.shape[2] < _FEW_QUERIES
+            if softcap is None and s_aux is None and not few:
                 out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
             else:
-                out = _unfused(q @ k.mT * scale, v, mask, softcap, s_aux)
+                out = _unfused(q * scale @ k.mT, v, mask, softcap, s_aux)
             outputs.append(
                 out.unflatten(2, (-1, share)).transpose(1, 2).reshape(-1, heads, v.shape[-1])
             )
@@ -114,10 +118,10 @@ def _unfused(
     softcap: float | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Attention with capped scores (Gemma 2) or a sink for each head (gpt-oss)."""
+    """Attention that may have capped scores (Gemma 2) or a sink for each head (gpt-oss)."""
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
-    scores = scores + mask
+    scores += mask
     if sinks is not None:
         tiles, kv_heads, queries, keys = scores.shape
         column = sinks.view(1, kv_heads, -1, 1)

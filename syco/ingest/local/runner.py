@@ -24,7 +24,7 @@ from syco.store.spec import Block, empty_block
 if TYPE_CHECKING:
     from syco.ingest.local.plan import LocalPlan
 
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+_BATCH_TOKENS = {"cpu": 4096, "cuda": 8192}
 _LOGITS = 1 << 26
 """Numbers in one pass's logits."""
 _HOST_MEMORY = 1 << 30
