@@ -17,6 +17,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from syco.errors import SycoError
 from syco.ingest.local import attention
+from syco.ingest.local.products import suit_few_rows
 from syco.ingest.local.source import Source, explained
 
 UNEMBED = "unembed.hook_in"
@@ -57,6 +58,8 @@ class Model:
         self.device = torch.device(self._bridge.cfg.device)
         self.vocabulary: int = self._bridge.cfg.d_vocab
         self._model = self._bridge.original_model
+        if self.device.type == "cpu":
+            suit_few_rows(self._model)
         ends = np.atleast_1d(self._model.generation_config.eos_token_id)
         self.end_tokens = frozenset([*ends.tolist(), self._bridge.tokenizer.eos_token_id])
 
