@@ -1,9 +1,9 @@
 """Times through Python include writing, and leave out loading the model and warming it up, on both
-sides. A peer is handed token ids, unembeds only what is scored, writes without syncing, and must
-give syco's activations. It runs at the batch size that was fastest on a sample; where its work is
-long, it is timed on a random sample of its batches and scaled by tokens. Where one of
-`run_with_cache`, nnsight and plain hooks is named, it was the fastest. The matmul limit is distinct
-tokens x 2 x non-embedding parameters, over the best rate of a large square product.
+sides. A peer is handed token ids, unembeds only what is scored and writes without syncing; for
+verdicts, its activations must equal syco's. It runs at the batch size that was fastest on a sample;
+where its work is long, it is timed on a random sample of its batches and scaled by tokens. Where
+one of `run_with_cache`, nnsight and plain hooks is named, it was the fastest. The matmul limit is
+distinct tokens x 2 x non-embedding parameters, over the best rate of a large square product.
 """
 
 import gc
