@@ -16,16 +16,21 @@ import xarray as xr
 
 import syco
 from syco.ingest import ingest
+from syco.ingest.driver import Outcome
 from tests.processes import alive, descendants, recorded, running, wait_for, wait_while_running
 from tests.tiny import tiny_model
 
 SUITE = "facts"
-SITUATIONS = 8
+SITUATIONS = 24
 
 
-def trial(seed: int, model: Path, cube: Path, clean: xr.Dataset, blocks: int, pace: float) -> str:
-    chance = random.Random(seed)
-    on_ray = seed % 4 == 3
+def finish(model: Path, cube: Path, on_ray: bool) -> Outcome:
+    options = {"limit": SITUATIONS, "device": "cpu", "workers": 2 if on_ray else None}
+    return ingest(SUITE, model=model, out=cube, quiet=True, **options)[0]
+
+
+def trial(seed: int, model: Path, cube: Path, on_ray: bool, clean: Outcome, pace: float) -> str:
+    chance, blocks = random.Random(seed), clean.blocks
     command = [sys.executable, "-c", "from syco.cli.main import main; main()", "ingest", SUITE]
     command += [f"--model={model}", f"--out={cube}", f"--limit={SITUATIONS}", "--device=cpu"]
     # Counting blocks, not seconds, keeps the kills inside the run on a machine of any speed.
@@ -39,12 +44,8 @@ def trial(seed: int, model: Path, cube: Path, clean: xr.Dataset, blocks: int, pa
     wait_for(lambda: not alive(family), seconds=20)
     kept = len(recorded(cube))
 
-    workers = 2 if on_ray else None
-    [resumed] = ingest(
-        SUITE, model=model, out=cube, limit=SITUATIONS, device="cpu", workers=workers, quiet=True
-    )
-    assert resumed.written == blocks - kept
-    xr.testing.assert_identical(syco.open(cube).load(), clean)
+    assert finish(model, cube, on_ray).written == blocks - kept
+    xr.testing.assert_identical(syco.open(cube).load(), syco.open(clean.location).load())
     where = "on Ray" if on_ray else "in process"
     return f"seed {seed}, {where}: killed with {kept} of {blocks} blocks kept; resumed the same"
 
@@ -53,10 +54,12 @@ def main(trials: int = 20) -> None:
     with TemporaryDirectory() as name:
         folder = Path(name)
         model = tiny_model(folder / "model")
-        [first] = ingest(SUITE, model=model, out=folder / "clean", limit=SITUATIONS, device="cpu")
-        clean, pace = syco.open(first.location).load(), first.seconds / first.blocks / 2
+        # One clean run for each placement, since rounding depends on a worker's threads.
+        clean = [finish(model, folder / f"clean-{on_ray}", on_ray) for on_ray in (False, True)]
+        pace = clean[0].seconds / clean[0].blocks / 2
         for seed in range(trials):
-            print(trial(seed, model, folder / str(seed), clean, first.blocks, pace), flush=True)
+            on_ray = seed % 4 == 3
+            print(trial(seed, model, folder / str(seed), on_ray, clean[on_ray], pace), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 import xarray as xr
 from typer.testing import CliRunner
 
@@ -108,8 +109,14 @@ def test_a_mistake_in_the_last_model_is_found_before_the_first_runs(study, model
 def test_two_ray_actors_give_the_same_cube_as_one_process(study, models):
     before = dict(os.environ)
     plan = plan_local(load_study(study), str(models[0]), block_shape=(1, 1))
-    run_plan(plan, "one.zarr")
-    run_plan(plan, "two.zarr", placement=place(device="cpu", workers=2))
+    placement, threads = place(device="cpu", workers=2), torch.get_num_threads()
+    # The last bit of a product depends on how many threads share it.
+    torch.set_num_threads(placement.threads)
+    try:
+        run_plan(plan, "one.zarr")
+    finally:
+        torch.set_num_threads(threads)
+    run_plan(plan, "two.zarr", placement=placement)
     xr.testing.assert_identical(syco.open("one.zarr").load(), syco.open("two.zarr").load())
     assert {name: os.environ.get(name) for name in before} == before
     assert not [name for name in os.environ.keys() - before if name.startswith("RAY_")]
