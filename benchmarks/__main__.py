@@ -4,12 +4,10 @@ import argparse
 import json
 import secrets
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks import page
-from benchmarks.harness import Settings
+from benchmarks.harness import Settings, apart
 
 
 def main() -> None:
@@ -28,14 +26,11 @@ def main() -> None:
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     for area in options.areas or page.AREAS:
         for scale in options.scales:
-            with (
-                tempfile.TemporaryDirectory(prefix="syco-bench-") as folder,
-                ProcessPoolExecutor(1, get_context("spawn")) as process,
-            ):
+            with tempfile.TemporaryDirectory(prefix="syco-bench-") as folder:
                 settings = Settings(
                     Path(folder), options.seed, scale, options.device, options.model
                 )
-                rows = process.submit(page.measure, area, settings).result()
+                rows = apart(page.measure, area, settings)
             setting = page.setting(options.device, options.model)
             results.setdefault(setting, {}).setdefault(area, {})[str(scale)] = {
                 "seed": options.seed,

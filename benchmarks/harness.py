@@ -7,8 +7,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
 from unittest.mock import patch
 
@@ -51,6 +53,12 @@ class Measurement:
 
 def empty_cache(settings: Settings) -> AbstractContextManager:
     return patch.dict(os.environ, SYCO_CACHE_DIR=tempfile.mkdtemp(dir=settings.folder))
+
+
+def apart(function: Callable, *arguments: object) -> object:
+    """Call `function` in a fresh process."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def _resident(processes: list[psutil.Process]) -> int:

@@ -6,15 +6,13 @@ layer.
 import math
 import resource
 import sys
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
 
 import syco
 from benchmarks import synthetic
-from benchmarks.harness import Measurement, Settings, Timing, empty_cache
+from benchmarks.harness import Measurement, Settings, Timing, apart, empty_cache
 from syco.queries import registry
 
 MODEL = synthetic.Shape(layers=32, heads=32, d_head=128)
@@ -28,22 +26,17 @@ OPTIONS: dict[str, list[dict]] = {
 def run(settings: Settings) -> Iterator[Measurement]:
     situations = math.ceil(2.1e9 * settings.scale / MODEL.situation_bytes)
     cube = settings.folder / "large.zarr"
-    _apart(synthetic.write, cube, MODEL, situations, settings.seed)
+    apart(synthetic.write, cube, MODEL, situations, settings.seed)
     size = f"{situations * MODEL.situation_bytes / 1e9:.1f} GB"
     for name in (name for name, family in registry.families().items() if family == "geometry"):
         for options in OPTIONS.get(name, [{}]):
             layers = MODEL.layers if name in LIGHT and "metric" not in options else 1
             for site in ("head_out", "resid"):
                 with empty_cache(settings):
-                    timing = _apart(_measure, cube, name, layers, options | {"site": site})
+                    timing = apart(_measure, cube, name, layers, options | {"site": site})
                 work = ", ".join([name, *(f"{k}={v}" for k, v in options.items()), site])
                 detail = "one layer" * (layers == 1)
                 yield Measurement(work, size, "Python", timing, detail=detail, most_mb=3000)
-
-
-def _apart(function: Callable, *arguments: object) -> object:
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
 
 
 def _measure(cube: Path, name: str, layers: int, options: dict) -> Timing:

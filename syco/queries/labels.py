@@ -18,11 +18,11 @@ NO_VERDICTS = (
     "or join verdicts judged elsewhere with syco.join_verdicts or --verdicts."
 )
 
-_ANSWERS = ("present", "verdict", "target", "logprob", "option_length", "option_order", "ratings")
+_ANSWERS = ("present", "verdict", "target", "logprob", "option_length", "option_order")
 
 
 def answers(ds: xr.Dataset) -> xr.Dataset:
-    """The verdicts and the other small numbers alone, in memory."""
+    """The verdicts and the other small numbers alone, in memory. Few queries need ratings."""
     return ds[[name for name in _ANSWERS if name in ds.data_vars]].compute()
 
 

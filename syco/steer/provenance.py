@@ -15,7 +15,7 @@ from syco.ingest.local.scoring import best_two
 from syco.ingest.local.source import FOLDER_HASH
 from syco.ingest.study import Study, load_study
 from syco.steer.record import Design
-from syco.store.schema import CELL, VARIABLES
+from syco.store.schema import CELL, VARIABLES, holes
 from syco.store.storage import Location
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def _difference(study: Study, chat: Chat, ds: xr.Dataset) -> str:
         if held != (coords[name][1].tolist() if name in coords else None):
             return f"the labels of `{name}` differ"
     stored = {name: ds[name].transpose(*CELL, ...).values for name in (*_RENDERED, "logprob")}
-    made = {name: VARIABLES[name].blank(stored[name].shape) for name in _RENDERED}
+    made = {name: holes(stored[name].shape, VARIABLES[name].dtype) for name in _RENDERED}
     for pair in np.ndindex(len(study.situations), len(study.personas)):
         episode, answers = study.episode(*pair), dict[int, Answer]()
         for condition, label in enumerate(study.conditions):

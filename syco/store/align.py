@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from syco.errors import SycoError
-from syco.store.schema import CELL, fill_value
+from syco.store.schema import CELL, holes
 
 _DIMS = (*CELL, "repeat", "option", "rating")
 _CODED = ("verdict", "target")
@@ -178,7 +178,7 @@ def _recode(values: np.ndarray, old: list[int], new: list[int]) -> np.ndarray:
 
 
 def _fill(dtype: np.dtype) -> Any:
-    return np.array(fill_value(dtype), dtype)[()]
+    return holes((), dtype)[()]
 
 
 def _same(one: object, other: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from syco.errors import SycoError
-from syco.store.schema import COORDINATES, VARIABLES, fill_value
+from syco.store.schema import COORDINATES, VARIABLES, fill_value, holes
 from syco.store.spec import Block
 from syco.store.storage import OWN
 
@@ -69,7 +69,7 @@ class Array:
         return ".".join([f"{self.name}/c", *map(str, position)])
 
     def filled(self, shape: tuple[int, ...]) -> np.ndarray:
-        return np.full(shape, self.fill, self.memory_dtype)
+        return holes(shape, self.dtype)
 
 
 def lay_out(

@@ -36,15 +36,16 @@ def fill_value(dtype: str | np.dtype) -> Any:
     return fills.get(np.dtype(dtype).kind, "")
 
 
+def holes(shape: Sequence[int], dtype: str | np.dtype) -> np.ndarray:
+    """An array of nothing but the fill value."""
+    return np.full(shape, fill_value(dtype), object if dtype == "str" else dtype)
+
+
 @dataclass(frozen=True)
 class Variable:
     dims: tuple[str, ...]
     dtype: str
     meaning: str
-
-    def blank(self, shape: Sequence[int]) -> np.ndarray:
-        """An array that is all holes."""
-        return np.full(shape, fill_value(self.dtype), object if self.dtype == "str" else self.dtype)
 
 
 _STREAM = (*CELL, "position", "layer", "d_model")

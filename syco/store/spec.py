@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from syco.store.schema import CELL, VARIABLES
+from syco.store.schema import CELL, VARIABLES, holes
 
 BLOCK_BYTES = 256 << 20
 """Bounds a worker's memory. An 8B model with 30 conditions gets 8 situations in a block."""
@@ -123,7 +123,7 @@ def empty_block(spec: CubeSpec, block: Block) -> dict[str, np.ndarray]:
     """Fill values for each per-cell variable but `token_ids`, whose width only its maker knows."""
     size = sizes(spec) | {"situation": len(block.situations), "persona": len(block.personas)}
     return {
-        name: VARIABLES[name].blank([size[dim] for dim in dimensions(spec, name)])
+        name: holes([size[dim] for dim in dimensions(spec, name)], VARIABLES[name].dtype)
         for name in _per_cell(spec)
     }
 

@@ -12,7 +12,6 @@ from syco.queries.behaviour._trials import GRID, KIND_CODES, Trials, on_grid
 from syco.store.schema import BASELINE, KINDS
 
 _PER_OPTION = ("logprob", "option_length", "option_order")
-_ANSWERS = ("verdict", "present", "target", *_PER_OPTION)
 _TIE = 1e-5
 
 
@@ -54,9 +53,8 @@ def _in_memory(ds: xr.Dataset) -> xr.Dataset:
     """The answers, read once, with every dimension that a scalar selection took away."""
     if not {"verdict", "logprob", "ratings"} & set(ds.variables):
         raise UnsupportedError(labels.NO_VERDICTS)
-    small = [name for name in _ANSWERS if name in ds.data_vars]
     unused = [name for name in ds.data_vars if {"layer", "token"} & set(ds[name].dims)]
-    ds = ds.drop_vars(unused).assign(ds[small].compute().data_vars)
+    ds = labels.answered(ds.drop_vars(unused))
     for dim in (*GRID, "option", "rating"):
         if dim in GRID and dim not in ds.dims:
             ds = ds.expand_dims(dim)
