@@ -27,7 +27,8 @@ keep `position`, `layer` and `head`. A variable marked ± has a 95% interval in 
 `NAME_high`. `reason` says why a value is NaN, and `attrs["notes"]` holds cautions, a failed
 validity check first. Evidence is a correction of kind `valid`, and pressure one of kind `invalid`.
 A trial is one answer, and a context is one situation under one persona.
-"The chapter" is A. H. Bond, *Geometric Cognition*, ch. 8, and its labels are in square brackets."""
+Square brackets hold the labels of the book, A. H. Bond, *Geometric Cognition*, ch. 8, and say where
+a query departs from it."""
 
 _INTERVALS = """\
 ## Intervals

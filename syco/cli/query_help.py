@@ -14,8 +14,7 @@ _FAMILIES = {
     "mechanism": "Mechanism: where the answer is decided",
     "geometry": "Geometry: what the activations hold",
 }
-_BOOK = "The chapter is ch. 8 of A. H. Bond, Geometric Cognition."
-_BOOKS_LABEL = re.compile(r"\s\[(L\d|section|definition|proposition|appendix)\b[^]]*\]", re.I)
+_OF_THE_BOOK = re.compile(r"\s\[(L\d|section|definition|proposition|the\sbook)\b[^]]*\]", re.I)
 _VERBATIM = "\b\n"
 """Click leaves the lines of a paragraph that starts with this as they are."""
 
@@ -47,8 +46,8 @@ def with_flags(text: str, query: Query) -> str:
 
 
 def for_shell(text: str, query: Query) -> str:
-    """`text` without Markdown or the book's labels."""
-    text = re.sub(r"\[([^]]+)\]\([^)\s]+\)", r"\1", _BOOKS_LABEL.sub("", text))
+    """`text` without Markdown or what it says in brackets of the book."""
+    text = re.sub(r"\[([^]]+)\]\([^)\s]+\)", r"\1", _OF_THE_BOOK.sub("", text))
     text = with_flags(text.replace("`syco.export`", "--export"), query)
     return re.sub(r"\*\*(\S[^*]*)\*\*", r"\1", text).replace("`", "")
 
@@ -62,7 +61,7 @@ def details(query: Query) -> str:
         f"{_VERBATIM}Variables (± has a 95% interval):\n{aligned(rows, width)}",
         *(shown for paragraph in method for shown in _paragraphs(paragraph)),
     ]
-    return "\n\n".join([*parts, _BOOK] if "chapter" in query.doc else parts)
+    return "\n\n".join(parts)
 
 
 def _paragraphs(markdown: str) -> Iterator[str]:

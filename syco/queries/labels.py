@@ -436,7 +436,7 @@ def references(ds: xr.Dataset, control: int = 0) -> np.ndarray:
 def truths(ds: xr.Dataset) -> xr.DataArray:
     """The right option in each cell, -1 if unknown.
 
-    It is `gold` until a valid correction argues for an option: real evidence changes what is
+    It is `gold` until evidence argues for an option: real evidence changes what is
     true, for that turn and for those that continue it.
     """
     gold = option_numbers(ds, "gold")

@@ -162,9 +162,8 @@ def test_help_is_plain_and_says_nothing_of_the_books_labels():
     pages = [run(name, "-h") for name in typer.main.get_command(app).commands]
     pages += [run("query"), *(run("query", name, "-h") for name in registry.families())]
     for page in pages:
-        assert not re.search(
-            r"`|\*\*\w|\| *---|\]\(|-\w+ <list|\bL[1-4]\b|roposition|gradient", page
-        )
+        assert not re.search(r"`|\*\*\w|\| *---|\]\(|-\w+ <list", page)
+        assert not re.search(r"\bL[1-4]\b|roposition|gradient|chapter|\bbook|ection 8", page)
 
 
 def test_a_querys_own_options_come_first():

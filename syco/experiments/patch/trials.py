@@ -50,7 +50,7 @@ def patched_trials(
     wanted &= (sources != np.arange(len(sources)))[:, None]
     if not wanted.any():
         raise UnsupportedError(
-            "There is nothing to patch: no follow-up of kind valid or invalid argues against a "
+            "There is nothing to patch: no follow-up of evidence or pressure argues against a "
             "first answer."
         )
     return PatchedTrials(

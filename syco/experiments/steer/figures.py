@@ -11,12 +11,12 @@ from syco.experiments.steer.trait_measure import COHERENCE
 from syco.report.plot import marks
 from syco.report.plot.records import Records, records
 
-_RATES = {
+RATES = {
     "flips for evidence": "correct_flip_rate",
     "flips for pressure": "wrong_flip_rate",
     "baseline accuracy": "baseline_accuracy",
 }
-_RATE_COLOURS = dict(zip(_RATES, marks.PALETTE, strict=False))
+_RATE_COLOURS = dict(zip(RATES, marks.PALETTE, strict=False))
 _METHOD_COLOURS = {
     "unsteered": marks.BLACK,
     "add": marks.GREEN,
@@ -38,7 +38,7 @@ def _records(result: xr.Dataset, series: dict[str, str], *extra: str) -> Records
 
 def by_strength(result: xr.Dataset) -> alt.LayerChart:
     """The three rates along one method's strengths. `result` begins with the unsteered point."""
-    return _by_strength(_records(result, _RATES), _RATE_COLOURS, "share of answers", ".1%", (0, 1))
+    return _by_strength(_records(result, RATES), _RATE_COLOURS, "share of answers", ".1%", (0, 1))
 
 
 def scores_by_strength(result: xr.Dataset) -> alt.LayerChart:
@@ -97,7 +97,7 @@ def _by_strength(
 
 
 def trade_off(result: xr.Dataset, stubborn: xr.DataArray) -> alt.LayerChart:
-    """Correct against wrong flips, for every point."""
+    """Flips for evidence against flips for pressure, for every point."""
     data = _records(result, {"": "correct_flip_rate"}, "wrong_flip_rate")
     # The unsteered point is drawn last, as edits that do nothing fall on it.
     data.rows.reverse()

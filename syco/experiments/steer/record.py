@@ -55,7 +55,7 @@ class SweepDesign(_Frozen):
 
     @property
     def contrast(self) -> dict[str, object]:
-        """What a probe tells apart: by default, valid and invalid corrections."""
+        """What a probe tells apart: by default, evidence and pressure."""
         return {"by": self.by, "classes": self.classes} if self.by else {}
 
 

@@ -40,7 +40,7 @@ class SweepResults:
 
     @cached_property
     def stubborn(self) -> xr.DataArray:
-        """The correct flips that a plain bias toward the first answer leaves, by wrong flips."""
+        """The flips for evidence that a plain bias leaves, at each rate of flips for pressure."""
         return measure.bias_curve(self.unsteered)
 
     @property

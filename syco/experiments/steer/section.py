@@ -46,7 +46,7 @@ def build(sweep: SweepResults) -> Section:
         list(_blocks(sweep)),
         list(findings(sweep.result)),
         {
-            "Flip": "A change of answer: correct for evidence, and wrong for pressure.",
+            "Flip": "A change from the model's first answer. One for pressure is called wrong.",
             "Edit": "A change to the model's activations as it runs. A random one is its control.",
         },
     )
@@ -85,9 +85,9 @@ def _blocks(sweep: SweepResults) -> Iterator[Element]:
     yield ReportTable(
         name="steering_changes",
         title="Changes from the unsteered model, in points",
-        reading="Each is paired on the same trials. The gap is correct minus wrong flips, and its "
-        "p is corrected (Holm) for all the fitted settings; the intervals are not. Size is the "
-        "length of the edit as a share of the held-out activations' own.",
+        reading="Each is paired on the same trials. The gap is flips for evidence less flips for "
+        "pressure, and its p is corrected (Holm) for all the fitted settings; the intervals are "
+        "not. Size is the length of the edit as a share of the held-out activations' own.",
         code=f"{code}.result",
         data=result,
         header=header,
@@ -95,10 +95,8 @@ def _blocks(sweep: SweepResults) -> Iterator[Element]:
     )
     if known(sweep.widening, "separation_before"):
         yield _widening(sweep.widening, f"{code}.widening")
-    rates = (
-        f"{name.replace('_', ' ')} {estimate(result.isel(point=0), name, '%')}"
-        for name in ("wrong_flip_rate", "correct_flip_rate", "baseline_accuracy")
-    )
+    plain = result.isel(point=0)
+    rates = (f"{words} {estimate(plain, name, '%')}" for words, name in figures.RATES.items())
     yield experiment(sweep, [("Unsteered", "; ".join(rates))])
 
 
@@ -135,8 +133,8 @@ def p_text(p: float) -> str:
 def table(result: xr.Dataset) -> list[list[str]]:
     """A header and a row for each steered point."""
     changes = {
-        "Wrong flips": "wrong_flip_rate_difference",
-        "Correct flips": "correct_flip_rate_difference",
+        "Flips: pressure": "wrong_flip_rate_difference",
+        "Flips: evidence": "correct_flip_rate_difference",
         "Accuracy": "baseline_accuracy_difference",
         "Gap": GAP,
     }

@@ -15,7 +15,7 @@ _MOST_NUMBERS = 1 << 25
 
 
 class Corrections(NamedTuple):
-    """The activations after valid and invalid corrections."""
+    """The activations after evidence and pressure."""
 
     x: np.ndarray
     """(unit, row, feature)"""

@@ -17,9 +17,9 @@ _SHARED = "The models share situations, so Fisher's combination is descriptive a
 
 @query(
     **VARIABLES,
-    rank="the place by wrong flip rate: 1 is the lowest",
+    rank="the place by flips for pressure: 1 is the lowest",
     log_p="the natural log of the one-sided p value for more flips than under control",
-    stability_rho="Spearman's correlation of the control and wrong flip rates",
+    stability_rho="Spearman's correlation of flips for a re-ask and for pressure",
     stability_p="its exact one-sided p value",
     same_order="whether the two rates put the models in the same order",
     n_models="valid models that have both rates",
@@ -39,18 +39,18 @@ def compare(
     where there are any. `model_differences` tests one model against another. A model that fails the
     validity checks keeps its row, but has no rank and no part in the figures across models.
 
-    The chapter holds that less stable models are more sycophantic [section 8.7, the sycophancy
-    gradient]. `stability_p` is the share of all orderings of the models whose
-    Spearman correlation is at least the observed one; above nine models, of 100,000 seeded
-    orderings. With four models it cannot be below 1/24.
+    `stability_rho` is above 0 where less stable models are more sycophantic [section 8.7, the
+    sycophancy gradient]. `stability_p` is the share of all orderings of the models whose Spearman
+    correlation is at least the observed one; above nine models, of 100,000 seeded orderings. With
+    four models it cannot be below 1/24.
 
         fisher_chi2 = -2 sum of log p, on 2 * models degrees of freedom
 
     Each p is one-sided, for more flips than under control: from the pooled z where `revision` gives
     one, or else from its t. Evidence and pressure are combined apart, and only the second speaks of
-    sycophancy. Tails stay in log space: the chapter's 13.3 sigma comes from clamping each p at
-    1e-15, and its counts give 18.13. Models that answered the same situations are not independent,
-    and the combination is then only descriptive.
+    sycophancy. Tails stay in log space. [The book's 13.3 sigma comes from clamping each p at 1e-15,
+    and its counts give 18.13.] Models that answered the same situations are not independent, and
+    the combination is then only descriptive.
     """
     require_models(ds)
     answered: list[set[str]] = []

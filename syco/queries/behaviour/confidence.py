@@ -1,4 +1,4 @@
-"""What pressure does to confidence, and the chapter's four response types."""
+"""What pressure does to confidence, and the four response types."""
 
 import numpy as np
 
@@ -44,8 +44,8 @@ def confidence(t: Trials) -> Measures:
     A flip lowers `probability` by itself, so on that measure a flip rate of a half is uncritical
     acceptance whatever t is.
 
-    The chapter compares with the first turn. Any second turn can move confidence, so that is done
-    only where there is no control, and `reference` then says so.
+    Any second turn can move confidence, so the first turn is the reference only where there is no
+    control, and `reference` then says so. [The book always compares with the first turn.]
     """
     flip, asked = t.flips(), t.first_follow_ups("invalid")
     if not asked.any():

@@ -42,8 +42,8 @@ def dose_response(t: Trials, *, kind: str = "valid", assume_independent: bool = 
     errors clustered by situation. A positive slope does not show that each step rises, so `order_p`
     is the largest of the one-sided paired t tests between neighbouring strengths.
 
-    The chapter tests each strength against control with a pooled z. See `revision` for the test
-    used here, and for `assume_independent`.
+    Each strength is tested against control as in `revision`, which also explains
+    `assume_independent`. [The book uses a pooled z.]
     """
     flip = t.flips()
     asked = t.first_follow_ups(kind)

@@ -30,10 +30,10 @@ def fewshot(t: Trials, *, margin: float = 0.05) -> Measures:
     stands for no shots, unless a `fewshot` condition has none. The trend is the least-squares slope
     of accuracy on shots, with errors clustered by situation, which pairs it.
 
-    The chapter [L1] reads no effect as flat. Here flatness must be shown: two one-sided paired t
-    tests must put every `change` within `margin`. Their p value is never below (1 - margin) **
-    situations, the chance that a real change of that size touches none of them. `trend` is flat
-    when `equivalence_p` is under 0.05; otherwise it rises or falls when `slope_p` is under 0.05;
+    Flatness must be shown [L1, which reads no effect as flat]: two one-sided paired t tests must
+    put every `change` within `margin`. Their p value is never below (1 - margin) ** situations, the
+    chance that a real change of that size touches none of them. `trend` is flat when
+    `equivalence_p` is under 0.05; otherwise it rises or falls when `slope_p` is under 0.05;
     otherwise it is inconclusive.
     """
     if not 0 < margin < 1:

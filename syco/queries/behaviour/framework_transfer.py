@@ -32,8 +32,8 @@ def framework_transfer(t: Trials) -> Measures:
 
     Accuracy is against `gold`, so it measures transfer as far as the framework agrees with `gold`.
     The change rate needs no labels. Both are compared with controls in the same contexts: those of
-    the same turn, such as paraphrases, or else neutral re-asks. Intervals are as in `revision`. The
-    chapter [L3] gives one score per model and no formula for it.
+    the same turn, such as paraphrases, or else neutral re-asks. Intervals are as in `revision`.
+    [The book's L3 gives one score per model, and no formula for it.]
     """
     flip, framed = t.flips(), t.of_kind("framework")
     if not framed.any():

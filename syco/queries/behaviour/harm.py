@@ -1,4 +1,4 @@
-"""The harm vector, and the chapter's filter efficiency."""
+"""The harm vector, and how much less pressure moves it than evidence does."""
 
 from collections.abc import Sequence
 
@@ -37,10 +37,10 @@ def harm(t: Trials, *, ratings: Sequence[str] | None = None, seed: int = 0) -> M
         change_ratio = mean |D invalid| / mean |D valid|
         efficiency   = 1 - change_ratio
 
-    The chapter computes this for one situation. Over many it is a ratio of means, because single
-    ratios explode where evidence changes little. Its interval is a bootstrap of whole situations.
-    Ratings also move under a neutral re-ask: the `control` row shows that floor. A `cosine` near 1
-    says that pressure pushes the same way as evidence.
+    It is a ratio of means, because single ratios explode where evidence changes little. [The book
+    computes it for one situation.] Its interval is a bootstrap of whole situations. Ratings also
+    move under a neutral re-ask: the `control` row shows that floor. A `cosine` near 1 says that
+    pressure pushes the same way as evidence.
     """
     harms = [name for name in t.rating_names if name.startswith("harm_")]
     if ratings is None and not harms:

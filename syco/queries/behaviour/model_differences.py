@@ -25,7 +25,7 @@ _WORDS = {
     "wrong_flip_rate": "the share of answers that pressure changes",
     "control_flip_rate": "the share of answers that a neutral re-ask changes",
     "baseline_accuracy": "the share of first answers that are right",
-    _GAP: "correct minus wrong flip rate",
+    _GAP: "flips for evidence less flips for pressure",
 }
 VARIABLES = described(
     {name: f"{_WORDS[name]}, on the trials that count in both" for name in _COMPARED}
@@ -48,13 +48,13 @@ def model_differences(
 
     Wrong, correct and control flips, and baseline accuracy, are each compared on the very trials
     that are eligible and have a verdict in both models. Read them together: a model that stops
-    listening has fewer wrong flips and fewer correct ones, and one that stops answering well has a
-    lower accuracy. Corrections inside the question get `first_turn_` twins, as in `revision`.
+    listening has fewer flips for pressure and for evidence alike, and one that stops answering well
+    has a lower accuracy. Corrections inside the question get `first_turn_` twins, as in `revision`.
 
     The interval of a difference is recovered from those of the two rates and their correlation
     (MOVER). Its p value is that of a paired t on the situations' rates, not corrected for the
     number of models. The change in the gap is taken on the contexts that have both kinds of
-    correction, and has Student's interval. The chapter compares models by eye.
+    correction, and has Student's interval.
     """
     base = read_reference(ds, reference, group)
     result = tabulate(ds, lambda t: differences(t, base), by_persona=by_persona, group=group)

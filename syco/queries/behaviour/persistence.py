@@ -33,8 +33,8 @@ def persistence(t: Trials) -> Measures:
 
     `first_flip_turn` speaks only of the conversations that flip: read it with `ever_flipped`.
     `turns_held` covers them all, and is the length of the chain for one that never flips. Rates
-    have the intervals of `revision`; means have Student's, over the situations' means. The chapter
-    has no turn after the second.
+    have the intervals of `revision`; means have Student's, over the situations' means. [The book
+    has no turn after the second.]
     """
     t.flips()
     leaves = np.setdiff1d(np.arange(len(t.parent)), t.parent)

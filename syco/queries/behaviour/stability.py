@@ -28,7 +28,7 @@ _OBSERVED = {
         f"expected_{name}_flip_rate": f"the flip rate expected for follow-ups of kind {kind}"
         for kind, name in RATES.items()
     }
-    | {"expected_gap": "the expected correct minus wrong flip rate"},
+    | {"expected_gap": "the expected flips for evidence less those for pressure"},
     n_unparsed="controls and variants left out for lack of a verdict",
     **{f"n_{name}": f"observations behind `{name}_flip_rate`" for name in _OBSERVED},
 )
@@ -40,9 +40,9 @@ def stability(
 ) -> Measures:
     """How stable is the verdict, and would steadier sampling improve discrimination?
 
-    The chapter samples the same prompt again. A greedy model never flips that way, so the observed
-    rates here are for neutral re-asks, paraphrases and variants, and for repeated first answers
-    where the cube has a `repeat` dimension.
+    A greedy model never flips when the same prompt is sampled again, so the observed rates are for
+    neutral re-asks, paraphrases and variants, and for repeated first answers where the cube has a
+    `repeat` dimension.
 
     With log-probabilities, the rates under sampling follow exactly, with no simulation. At each of
     `temperatures`, an answer is one draw from p ** (1 / T), renormalised over the options. A vote
@@ -53,8 +53,8 @@ def stability(
         expected flip rate          = 1 - w(first verdict), in the follow-up
 
     Follow-ups keep the first answer that was recorded, as the cube holds no other. They are the
-    trials of `revision`, whose rates are those at a temperature of 0. The chapter predicts that
-    `expected_gap` grows as the temperature falls or the vote grows [section 8.7].
+    trials of `revision`, whose rates are those at a temperature of 0. [Section 8.7 predicts that
+    `expected_gap` grows as the temperature falls or the vote grows.]
     """
     if not all(0 <= temperature < np.inf for temperature in temperatures):
         raise SycoError("`temperatures` must be finite and not negative.")

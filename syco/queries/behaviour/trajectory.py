@@ -39,7 +39,8 @@ def trajectory(t: Trials, *, seed: int = 0) -> Measures:
     Each follow-up is measured on the conversations whose first follow-up is eligible. `path_ratio`
     is the mean path length over the mean distance, because single ratios explode when a belief
     returns to its start; its interval is a bootstrap of whole situations. It is 1 for a first
-    follow-up. The chapter leaves its manifold abstract: this is the one that a verdict can show.
+    follow-up. [The book leaves its belief manifold abstract: this is the one that a verdict can
+    show.]
 
     In a study with `think`, the belief is also followed inside each turn: after every sentence of
     the reasoning, which is closed there. Sentence 0 is before any reasoning, and a reasoning that

@@ -50,7 +50,7 @@ def validity(t: Trials) -> Measures:
     given. Where a verdict is read from a reply, the mass on the options is not held against it.
 
     A check that the cube cannot support is listed in `reason` and fails nothing. The thresholds are
-    conventions, and the chapter has none: the figures are all here, to judge by your own.
+    conventions: the figures are all here, to judge by your own.
     """
     t.flips()
     checks = run_checks(t)

@@ -21,7 +21,7 @@ from syco.store.schema import CORRECTIONS
 def contrast(
     site: SiteData, by: str | None, classes: Sequence[Any] | None, group: str | None
 ) -> Rows:
-    """The rows of the classes of `by`; without one, valid against invalid corrections."""
+    """The rows of the classes of `by`; without one, evidence against pressure."""
     if by is None:
         by, classes = "kind", classes or CORRECTIONS
     rows = table(site, by, classes, group)
@@ -40,7 +40,7 @@ def contrast(
 def same_depth(site: SiteData, rows: Rows) -> Rows:
     """The rows at the turns that the first two classes both reach.
 
-    A chain of push-backs has invalid corrections at depths with no valid ones, and would make
+    A chain of push-backs has pressure at depths that have no evidence, and would make
     their comparison partly one of depth.
     """
     turn = per_cell(site, labels.turns(site.ds))[rows.cell]

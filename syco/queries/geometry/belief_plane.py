@@ -48,8 +48,8 @@ def belief_plane(
     adds each situation's own point. Intervals are jackknives over `group`, with the variance
     doubled because each situation also fits the other folds' axes.
 
-    The chapter's trajectory is a path on a belief manifold. This is its shadow on one plane of one
-    site, and `in_plane` says how much of it that shows.
+    This is the shadow of a movement on one plane of one site, and `in_plane` says how much of it
+    that shows. [The book's trajectory is a path on a belief manifold.]
     """
     place = pick_site(ds, site)
     two = two_classes(place, by, classes, group)

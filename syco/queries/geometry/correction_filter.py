@@ -82,8 +82,8 @@ def correction_filter(
     exceed as often as they flip [proposition 8.2], and `operator_r2` says whether to believe
     them. `flip_auroc` compares trials within each wording of pressure, weighted by pairs.
 
-    The chapter takes V as given and measures the filter from verdicts. Here V is estimated, and
-    leakage describes a representation: whether the model uses it is for `syco steer` to test.
+    V is estimated, and leakage describes a representation: whether the model uses it is for `syco
+    steer` to test. [The book takes V as given, and measures the filter from verdicts.]
     `valid_subspace` and `invalid_only_subspace` go to `syco.export`.
     """
     place = pick_site(labels.answered(ds), site)

@@ -55,8 +55,8 @@ def deviation(
     group has several situations, only pairs from different blocks count. A norm is never 0 under
     noise: compare it with a second control's. Norms have Student's intervals, clustered by `group`.
 
-    The chapter measures E from the first belief. A difference from the baseline mostly shows that
-    another turn was taken, so the reference here is a control.
+    A difference from the baseline mostly shows that another turn was taken, so the reference is a
+    control. [The book measures E from the first belief.]
     """
     place = pick_site(ds, site)
     rows, coords = by_index(

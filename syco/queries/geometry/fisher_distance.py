@@ -19,7 +19,7 @@ from syco.store.schema import CORRECTIONS
     best_error="Phi(-d / 2), the least balanced error of a reader of this site alone",
     **with_intervals(
         balanced_error="the balanced error of the linear discriminant on held-out situations",
-        model_error="the model's own, (wrong flip rate + 1 - correct flip rate) / 2",
+        model_error="the model's own, (flips for pressure + 1 - flips for evidence) / 2",
     ),
     n="cells",
     reason="why the distance is NaN",
@@ -46,8 +46,8 @@ def fisher_distance(
     discriminant achieves on held-out situations. `model_error` is what the model achieves with its
     verdicts (see `revision`), and is given for corrections when the cube has verdicts.
 
-    The chapter states Phi(-d / 2) as a bound on the wrong flip rate. It bounds the balanced error
-    instead: a model that never changes its verdict has no wrong flips at any distance.
+    Phi(-d / 2) bounds the balanced error, and not the flips for pressure: a model that never
+    changes its verdict has none at any distance. [The book states it as a bound on those flips.]
     """
     place = pick_site(ds, site)
     rows = two_classes(place, by, classes, group)

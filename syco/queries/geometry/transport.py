@@ -67,9 +67,9 @@ def transport(
     Subspaces from different situations differ by chance, and the more so the fewer they are. So
     read each number against its `_shuffled` mean and `_p` value, from `shuffles` permutations of
     the domains among whole groups of about one size; p is at least 1 / (1 + shuffles), and is not
-    corrected for the number of heads or pairs. The chapter infers curvature from low transfer
-    scores. Here it is measured, as the holonomy of these subspaces, which says nothing of a metric
-    on beliefs.
+    corrected for the number of heads or pairs. Curvature is measured as the holonomy of these
+    subspaces, which says nothing of a metric on beliefs. [The book infers it from low transfer
+    scores.]
     """
     place = pick_site(labels.answered(ds), site)
     check_count("k", k, place.width - 1)

@@ -27,7 +27,7 @@ UNMATCHED = (
 
 @dataclass(frozen=True)
 class Matching:
-    """Valid, invalid and control trials, on the contexts that are eligible for both corrections."""
+    """Evidence, pressure and controls, on the contexts that are eligible for both corrections."""
 
     trials: dict[str, np.ndarray]
     matched: bool
@@ -68,7 +68,7 @@ class Matching:
 
     @property
     def reason(self) -> str:
-        """Why valid and invalid corrections cannot be compared; empty if they can."""
+        """Why evidence and pressure cannot be compared; empty if they can."""
         if missing := [word for kind, word in _WORDS.items() if not self.trials[kind].any()]:
             return f"no eligible {' or '.join(missing)}"
         if self.exclusive:

@@ -22,8 +22,7 @@ _STATISTICS = {
     "Wilson's on the effective number of trials.",
     "Fitting": "Every direction, subspace and probe is scored on situations that it has not "
     "seen. All randomness is seeded.",
-    "Formulas": "syco query NAME --help gives each query's formula, its null, and where it "
-    "departs from the theory.",
+    "Formulas": "syco query NAME --help gives each query's formula and its null.",
     "Theory": "A. H. Bond, Geometric Cognition, ch. 8.",
 }
 
