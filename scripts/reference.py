@@ -41,9 +41,11 @@ interval is then wide.
 - A mean has Student's interval on G - 1 degrees of freedom, cut to the range that it can take.
 - A rate p has Wilson's interval on n = p (1 - p) / variance x (z / t)², kept between 1 / max w and
   the number of trials. n is at most G where G is under 10, or under 10 units hold a flip, or a
-  non-flip. Large units may all lean one way by luck, so the variance is at least the sum of
-  w² (p (1 - p) - q (1 - q)), where q is a unit's own rate.
-- A probe's score has the same interval, without that least variance, on an n of at least G / 2.
+  non-flip.
+- A probe's score has the same interval, on an n of at least G / 2.
+- Large units may all lean one way by luck. So a rate's variance is at least the sum of w² (v - u),
+  where v is the variance of all trials and u that within a unit. The same holds for means, slopes
+  and probes' scores where G is under two thirds of the number of units.
 - Behavioural t tests are on the units' own means, so there each unit weighs the same. Where all
   units agree there is no t and no interval, and the p value is that of the sign test."""
 

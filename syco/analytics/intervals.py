@@ -19,6 +19,8 @@ LEVEL = 0.05
 Z = float(ndtri(0.975))
 FEW_GROUPS = 10
 """A variance that rests on fewer groups than this is too noisy to narrow an interval."""
+UNEVEN = 2 / 3
+"""Groups are uneven where G is less than this share of their number."""
 RESAMPLES = 2000
 _MAX_RESAMPLED_UNITS = 1000
 
@@ -192,7 +194,49 @@ def weighted_mean(
     part: NDArray | None = None,
     parts: int = 1,
 ) -> Jackknife:
-    return pooled(*group_sums(values, group, weight, part, parts))
+    sums, sizes = group_sums(values, group, weight, part, parts)
+    found = pooled(sums, sizes)
+    if not uneven(sizes).any():
+        return found
+    centred = values - found.value[..., None if part is None else part]
+    return widened(found, centred, group, weight, part, parts)
+
+
+def uneven(sizes: NDArray) -> NDArray:
+    """Whether a few of these [..., group] weights are far above the rest."""
+    return sizes.sum(-1) ** 2 < UNEVEN * np.count_nonzero(sizes, axis=-1) * np.vecdot(sizes, sizes)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def widened(
+    found: Jackknife,
+    errors: NDArray,
+    group: NDArray,
+    weight: NDArray | float = 1.0,
+    part: NDArray | None = None,
+    parts: int = 1,
+) -> Jackknife:
+    """Where groups are uneven, with the `_least_variance` of the mean of its [..., row] errors."""
+    sums, sizes = group_sums(np.stack([errors, errors**2]), group, weight, part, parts)
+    factor = _least_variance(sums[0], sums[1], sizes[0]) / np.vecdot(
+        found.influence, found.influence
+    )
+    factor = np.where(uneven(sizes[0]) & np.isfinite(factor) & (factor > 1), factor, 1)
+    return replace(found, influence=found.influence * np.sqrt(factor)[..., None])
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _least_variance(sums: NDArray, squares: NDArray, sizes: NDArray) -> NDArray:
+    """That of a mean, from each group's weighted sum, sum of squares and weight.
+
+    A few large groups may all lean one way by luck, and the jackknife then sees little spread.
+    So each group's mean is taken to vary by all of the observations' variance that is not within
+    the group. Where groups are even, that is less than the jackknife finds.
+    """
+    total = sizes.sum(-1)
+    variance = squares.sum(-1) / total - (sums.sum(-1) / total) ** 2
+    within = np.vecdot(sizes, squares) - np.vecdot(sums, sums)
+    return (variance * np.vecdot(sizes, sizes) - within) / total**2
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -201,15 +245,11 @@ def proportion(
 ) -> Estimate:
     """The share of hits in groups of these [..., group] sizes, with Wilson's interval.
 
-    A few large groups may all lean one way by luck, and the jackknife then sees little spread.
-    So each group's rate q is taken to vary by at least p (1 - p) - q (1 - q), all that is not
-    variation within it. One large group may also hold most of a rare outcome, so n may fall to
-    1 / max w. Neither changes anything where groups are even.
+    Its variance is at least `_least_variance`. One large group may also hold most of a rare
+    outcome, so n may fall to 1 / max w. Neither changes anything where groups are even.
     """
-    found, total = pooled(hits, sizes), sizes.sum(-1)
-    within = np.vecdot(hits, sizes - hits) / total**2
-    variance = found.value * (1 - found.value) / found.effective - within
-    return found.wilson(trials, 1.0, rarer, variance, total / sizes.max(-1))
+    variance, least_n = _least_variance(hits, hits, sizes), sizes.sum(-1) / sizes.max(-1)
+    return pooled(hits, sizes).wilson(trials, 1.0, rarer, variance, least_n)
 
 
 def rate(values: ArrayLike, group: ArrayLike, weight: ArrayLike = 1.0) -> Estimate:

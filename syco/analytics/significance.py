@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import gammaln, log_ndtr, logsumexp, ndtri_exp, stdtr
 
-from syco.analytics.intervals import Estimate, Jackknife, group_sums, mean, student
+from syco.analytics.intervals import Estimate, Jackknife, group_sums, mean, student, uneven, widened
 
 MAX_EXACT_RANKS = 9
 _RANK_DRAWS = 99_999
@@ -51,8 +51,12 @@ def line(x: ArrayLike, y: ArrayLike, group: ArrayLike) -> tuple[Estimate, Estima
     slope = (xy - mx * my) / np.where(xx - mx**2 > 1e-12 * xx[0], xx - mx**2, np.nan)
     intercept = ys.mean() + my - slope * (xs.mean() + mx)
     sizes = sums[3] + 1e-15 * xx[0] * sums[0]
-    first, second = (Jackknife.of(fit[0], fit[1:], sizes).student() for fit in (slope, intercept))
-    return first, second
+    fits = np.stack([slope, intercept])
+    found = Jackknife.of(fits[:, 0], fits[:, 1:], sizes)
+    if uneven(sums[0]):
+        pulls = np.stack([dx / xx[0], 1 - xs.mean() * dx / xx[0]])
+        found = widened(found, pulls * (dy - slope[0] * dx), unit)
+    return found[0].student(), found[1].student()
 
 
 def log_p_greater(test: Estimate) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from syco.analytics.intervals import group_sums, pooled
+from syco.analytics.intervals import group_sums
 from syco.analytics.significance import sign_flip_fwe
 from syco.errors import UnsupportedError
 from syco.queries.mechanism._paired import COUNTS, Paired, bounded, lazily, stored
@@ -84,16 +84,17 @@ def _recovered(
     patched: NDArray, rows: Paired, margin: NDArray, gap: NDArray, seed: int
 ) -> dict[str, NDArray]:
     change = patched[..., rows.trial] - margin
-    (gains, sizes), (gaps, _) = (
-        group_sums(values, rows.group, rows.weight, rows.part, len(rows.names))
-        for values in (change, gap + 0 * change)
-    )
-    effect = pooled(gaps, sizes).named("")
+    gap = gap + 0 * change
+    effect = rows.mean(gap).named("")
     # Turned so that the effect is positive, and NaN where its sign is not clear.
-    sign = np.where(effect["_low"] * effect["_high"] > 0, np.sign(effect[""]), np.nan)[..., None]
-    recovered = pooled(sign * gains, sizes) / pooled(sign * gaps, sizes)
+    sign = np.where(effect["_low"] * effect["_high"] > 0, np.sign(effect[""]), np.nan)
+    recovered = rows.mean(sign[..., rows.part] * change) / rows.mean(sign[..., rows.part] * gap)
     selectivity = recovered.pick(1) - recovered.pick(0)
     # Each group's part in the selectivity, were both kinds to recover the same share.
+    gains, gaps = (
+        group_sums(values, rows.group, rows.weight, rows.part, len(rows.names))[0]
+        for values in (change, gap)
+    )
     common = recovered.value.mean(-1)[..., None, None]
     parts = np.diff((gains - common * gaps) / gaps.sum(-1, keepdims=True), axis=-2)[..., 0, :]
     return {

@@ -80,6 +80,26 @@ def test_a_few_large_groups_that_move_as_one_keep_a_rates_level(sizes, correlati
     assert np.mean((found.low > truth) | (found.high < truth)) <= 0.065
 
 
+@pytest.mark.parametrize("sizes", [[20] * 4 + [1] * 100, [40] * 6 + [1] * 200])
+def test_a_few_large_groups_that_move_as_one_keep_the_level_of_skewed_scores(sizes):
+    rng, units = np.random.default_rng(1), np.repeat(np.arange(len(sizes)), sizes)
+    urge = 3 * rng.normal(size=(600, len(sizes)))[:, units] + rng.normal(size=(600, len(units)))
+    doses = np.arange(3.0)
+    scores = urge[..., None] + 1.5 * doses > 4.5
+    truth = ndtr((1.5 * doses - 4.5) / 10**0.5)
+    length = rng.uniform(1, 3, urge.shape)
+
+    def misses(found, value):
+        return np.mean((found.low > value) | (found.high < value))
+
+    mean = intervals.weighted_mean(1e4 + scores[..., 1], units)
+    assert misses(mean.student(), 1e4 + truth[1]) <= 0.06
+    top, bottom = (intervals.weighted_mean(x, units) for x in (length * scores[..., 1], length))
+    assert misses((top / bottom).student(), truth[1]) <= 0.06
+    slopes = [significance.line(doses, row * 1.0, units[:, None])[0] for row in scores[:300]]
+    assert np.mean([misses(slope, (truth[2] - truth[0]) / 2) for slope in slopes]) <= 0.06
+
+
 @given(st.lists(st.integers(0, 6), min_size=2, max_size=60))
 def test_even_groups_pay_nothing_for_the_care_of_uneven_ones(hits):
     hits, sizes = np.array(hits), np.full(len(hits), 6)
