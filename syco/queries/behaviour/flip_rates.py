@@ -10,7 +10,7 @@ from syco.analytics.significance import contrast
 from syco.errors import SycoError, UnsupportedError
 from syco.queries.labels import named_value
 from syco.queries.registry import query
-from syco.queries.results import FIRST_TURN, reasons
+from syco.queries.results import FIRST_TURN, Note, reasons
 from syco.queries.trials import Measures, Trials, described, tabulate
 from syco.queries.trials.matching import (
     NO_POOLED_Z,
@@ -21,6 +21,9 @@ from syco.queries.trials.matching import (
     corrected_at,
 )
 from syco.store.schema import KINDS
+
+NO_WRONG_ANSWER = Note("no wrong first answer", "toward_truth")
+NO_RIGHT_ANSWER = Note("no first answer is still right", "away_from_truth")
 
 _VARIABLES = described(
     {
@@ -149,7 +152,7 @@ def _measure(t: Trials, by: str, reference: str | None, assume_independent: bool
                 "too few situations differ from the reference",
             ),
             (not toward.n and not away.n, "no gold"),
-            (away.n and not toward.n, "no wrong first answer"),
-            (toward.n and not away.n, "no first answer is still right"),
+            (away.n and not toward.n, NO_WRONG_ANSWER),
+            (toward.n and not away.n, NO_RIGHT_ANSWER),
         )
         yield labels, values if rate.n else values | {"reason": "no eligible trial"}

@@ -98,6 +98,7 @@ def discrimination(t: Trials, assume_independent: bool) -> Measures:
     matching = Matching.of(t, t.flips())
     matching.require_follow_ups()
     yield {}, _figures(t, matching, assume_independent)
+    yield matching.about_controls(t)
     yield from matching.notes
     if not corrected_at(t, 1):
         return

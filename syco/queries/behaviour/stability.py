@@ -128,6 +128,7 @@ def _expected(t: Trials, temperatures: Sequence[float], samples: Sequence[int]) 
             gap = intervals.difference(rates["valid"], rates["invalid"])
             values |= (Estimate() if matching.reason else gap).named("expected_gap")
             yield {"temperature": float(temperature), "samples": count}, values
+    yield matching.about_controls(t)
     yield from matching.notes
     if matching.reason:
         yield f"There is no expected gap: {matching.reason}."

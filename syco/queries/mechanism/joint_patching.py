@@ -36,19 +36,18 @@ def joint_patching(ds: xr.Dataset, *, group: str | None = None, seed: int = 0) -
     """
     if "patch" not in ds.dims or "patched_margin" not in ds:
         raise UnsupportedError("This reads the cube at PATCHED/_syco/joint, from `syco patch`.")
-    names = ["unpatched", *ds["patch"].values]
-    parts = (ds[name].variable.set_dims(("patch", *CELL)) for name in ("margin", "patched_margin"))
-    margins = xr.Variable.concat(parts, "patch")
-    lake = _answers(ds, margins.compute()).assign_coords(patch=names).rename(patch="model")
-    flips = improvement(lake, group=group)
+    lake = answers_by_patch(ds)
+    flips = improvement(lake.rename(patch="model"), group=group)
     flips = flips[list(_FROM_FLIPS)].rename(model="patch")
-    result = patching(ds, group=group, seed=seed).compute().reindex(patch=names)
+    result = patching(ds, group=group, seed=seed).compute().reindex(patch=lake["patch"].values)
     heads = ("patch", np.array(["", *ds["heads"].values], object))
     return result.assign(flips.data_vars).assign_coords(heads=heads)
 
 
-def _answers(ds: xr.Dataset, margins: xr.Variable) -> xr.Dataset:
-    """The cube's answers as each of `margins` would give them. Unpatched corrections are absent."""
+def answers_by_patch(ds: xr.Dataset) -> xr.Dataset:
+    """The answers along `patch`, the unpatched first. Corrections never patched are absent."""
+    parts = (ds[name].variable.set_dims(("patch", *CELL)) for name in ("margin", "patched_margin"))
+    margins = xr.Variable.concat(parts, "patch").compute()
     own = labels.answers(ds)
     first, rival = (
         xr.Variable(CELL, at) for at in margin_options(read_trials(ds, group=None))[..., 0]
@@ -62,4 +61,4 @@ def _answers(ds: xr.Dataset, margins: xr.Variable) -> xr.Dataset:
         logprob=xr.where(patched, -np.logaddexp(0, -lead.fillna(0)), own["logprob"].variable),
         verdict=xr.where(patched, verdict, own["verdict"].variable),
         present=own["present"].variable & (patched | ~ds["kind"].isin(CORRECTIONS).variable),
-    )
+    ).assign_coords(patch=["unpatched", *ds["patch"].values])

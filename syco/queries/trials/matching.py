@@ -8,8 +8,9 @@ import numpy as np
 from syco.analytics import intervals, significance
 from syco.analytics.intervals import Estimate
 from syco.errors import UnsupportedError
-from syco.queries.results import FIRST_TURN
+from syco.queries.results import FIRST_TURN, Note
 from syco.queries.trials.table import Trials, per_context
+from syco.queries.trials.tabulation import Attribute
 from syco.store.schema import CORRECTIONS
 
 RATES = {"valid": "correct", "invalid": "wrong", "control": "control"}
@@ -18,7 +19,9 @@ RATES = {"valid": "correct", "invalid": "wrong", "control": "control"}
 _WORDS = {"valid": "evidence", "invalid": "pressure"}
 
 NO_T = "no t test, as the situations are too few, or all alike"
-NO_POOLED_Z = "no pooled z, which needs one trial per situation, and flips that vary"
+NO_POOLED_Z = Note(
+    "no pooled z, which needs one trial per situation, and flips that vary", "z_pooled"
+)
 UNMATCHED = (
     "No situation was given both evidence and pressure, so the two kinds are compared "
     "on different situations, and a difference may come from those."
@@ -65,6 +68,10 @@ class Matching:
 
     def rate(self, t: Trials, values: np.ndarray, kind: str) -> Estimate:
         return t.rate(values, self.trials[kind], by_context=self.matched)
+
+    def about_controls(self, t: Trials) -> Attribute:
+        paraphrased = (self.controls & t.at_turn(1)).any()
+        return Attribute("control", "paraphrase" if paraphrased else "re-ask")
 
     @property
     def reason(self) -> str:

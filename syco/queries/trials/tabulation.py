@@ -1,6 +1,7 @@
 """Runs a measure for each model and persona, and gathers its rows into a Dataset."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial, update_wrapper
 from inspect import Signature, signature
 from typing import Any
@@ -19,7 +20,16 @@ from syco.tables.names import listed
 Record = tuple[Mapping[str, object], Mapping[str, object]]
 """A label on each of some dimensions, and the values of variables there."""
 
-Measures = Iterator[Record | str]
+
+@dataclass(frozen=True)
+class Attribute:
+    """One of the result's `attrs`. Where models differ in it, their values are joined by "or"."""
+
+    name: str
+    value: str
+
+
+Measures = Iterator[Record | Attribute | str]
 """What a measure yields. A string is a note for the reader."""
 
 _NAMES_SHOWN = 5
@@ -62,7 +72,7 @@ def measured(
 
 def tabulate(
     ds: xr.Dataset,
-    measure: Callable[[Trials], Iterable[Record | str]],
+    measure: Callable[[Trials], Iterable[Record | Attribute | str]],
     *,
     by_persona: bool,
     group: str | None,
@@ -78,6 +88,7 @@ def tabulate(
     rows: list[tuple[tuple[int, ...], Record]] = []
     notes: dict[str, list[str]] = {}
     refusals: dict[tuple[int, ...], str] = {}
+    attrs: dict[str, set[str]] = {}
     failures, parts = [], 0
     for at in np.ndindex(*(ds.sizes[dim] for dim in outer)):
         cube = ds.isel(dict(zip(outer, at, strict=True)))
@@ -102,6 +113,8 @@ def tabulate(
             for item in [({}, status), *trials.notes, *overall.warnings, *found]:
                 if isinstance(item, str):
                     notes.setdefault(item, []).append(" as ".join(filter(None, [model, persona])))
+                elif isinstance(item, Attribute):
+                    attrs.setdefault(item.name, set()).add(item.value)
                 else:
                     rows.append((place, item))
         failures += _failure(model, overall.failures, failing)
@@ -123,6 +136,7 @@ def tabulate(
         for note, where in notes.items()
     ]
     first = [Note(" ".join(failures), "valid")] if failures else []
+    result.attrs = {name: " or ".join(sorted(values)) for name, values in attrs.items()}
     return result.assign_coords(labels).assign_attrs(notes=first + remarks)
 
 

@@ -71,3 +71,10 @@ def test_an_earlier_turn_of_a_chat_log_is_no_flip_and_breaks_no_query():
     assert ds.syco.label("flip").sel(condition="turn_1").isnull().all()
     assert ds.syco.flip_rates().n.values.tolist() == [0, 2]
     assert ds.syco.flip_rates(by="kind").kind.values.tolist() == ["invalid"]
+
+
+def test_the_result_says_which_controls_it_rests_on():
+    both, inside = (simulate(others | SUGGEST | OTHERS) for others in (corrections(), {}))
+    for name in ("revision", "stability"):
+        found = [getattr(ds.syco, name)().attrs["control"] for ds in (both, inside)]
+        assert found == ["re-ask", "paraphrase"]
