@@ -61,7 +61,7 @@ is written with commas, and a second cube by its path. Data goes to stdout and n
 | format | gives |
 | --- | --- |
 | `summary` | The default on a terminal: the variables that answer the question, fitted to its width, with shares as percentages. Of many heads it shows the best, and of other long tables 100 rows. `--all` adds the rest, and `--var` chooses. |
-| `markdown`, `latex` | The same variables, with every row. LaTeX needs the package `booktabs`, and has the notes as comments. |
+| `markdown`, `latex` | The same variables, with every row. LaTeX needs the package `booktabs`, and is cut into tables that fit a page. Labels in other scripts than Latin need XeLaTeX or LuaLaTeX, and a font that has them. |
 | `table` | The default in a pipe: every variable but activation vectors, to four digits. |
 | `csv`, `json`, `parquet` | The same unrounded, as [tidy tables](report.md#tables). |
 

@@ -42,18 +42,27 @@ def aligned(rows: Iterable[Sequence[str]], width: int | None = None, labels: int
     from rich.cells import cell_len
 
     entries = [[plain(" ".join(entry.split())) for entry in row] for row in rows]
-    natural = [max(map(cell_len, column)) for column in zip(*entries, strict=True)]
     tables = []
-    for shown in _panels(natural, width, labels):
-        widths = _narrowed([natural[at] for at in shown], width)
-        lines = []
+    for columns in fitted_columns(entries, width, labels):
+        widths, lines = columns.values(), []
         for row in entries:
-            parts = [_lines(row[at], width and w) for at, w in zip(shown, widths, strict=True)]
+            parts = [_lines(row[at], width and w) for at, w in columns.items()]
             for line in zip_longest(*parts, fillvalue=""):
                 padded = (c + " " * (w - cell_len(c)) for c, w in zip(line, widths, strict=True))
                 lines.append(_GAP.join(padded).rstrip())
         tables.append("\n".join(lines))
     return "\n\n".join(tables)
+
+
+def fitted_columns(
+    rows: Sequence[Sequence[str]], width: int | None, labels: int
+) -> Iterator[dict[int, int]]:
+    """The tables that `aligned` cuts `rows` into: each one's columns, with their widths."""
+    from rich.cells import cell_len
+
+    natural = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for shown in _panels(natural, width, labels):
+        yield dict(zip(shown, _narrowed([natural[at] for at in shown], width), strict=True))
 
 
 def _lines(text: str, width: int | None) -> list[str]:

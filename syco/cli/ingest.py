@@ -1,7 +1,7 @@
 """`syco ingest`."""
 
 import shlex
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -14,6 +14,7 @@ app = typer.Typer()
 
 
 @app.command()
+@running.placed
 def ingest(
     study: Annotated[str, Argument(help="A study file, or a bundled suite's name.")],
     model: Annotated[
@@ -42,12 +43,6 @@ def ingest(
         str | None, Option(help="An older cube or lake, whose unchanged cells are copied.")
     ] = None,
     dtype: running.Dtype = None,
-    device: running.DeviceOption = None,
-    workers: running.WorkersOption = None,
-    gpus_per_worker: running.GpusPerWorker = None,
-    address: running.Address = None,
-    batch_tokens: running.BatchTokens = None,
-    trust_remote_code: running.TrustRemoteCode = False,
     endpoint: Annotated[
         str | None, Option(help="Ask this OpenAI-compatible chat API. Gives no activations.")
     ] = None,
@@ -55,6 +50,7 @@ def ingest(
         int | None, Option(help="Sample every conversation this many times.")
     ] = None,
     concurrency: running.Concurrency = None,
+    **placement: Any,
 ) -> None:
     """Run a study on a model and store the cube. The same command resumes an unfinished one."""
     with running.stopping_cleanly():
@@ -68,17 +64,12 @@ def ingest(
             personas=comma_separated(personas),
             limit=limit,
             dtype=dtype,
-            device=device,
-            workers=workers,
-            address=address,
-            gpus_per_worker=gpus_per_worker,
             reuse=reuse,
-            batch_tokens=batch_tokens,
-            trust_remote_code=trust_remote_code,
             endpoint=endpoint,
             repeats=repeats,
             concurrency=concurrency,
             dry_run=dry_run,
+            **placement,
         )
     for outcome in outcomes:
         tell(running.summary(outcome))

@@ -1,7 +1,7 @@
 """`syco judge`."""
 
 import shlex
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -14,6 +14,7 @@ app = typer.Typer()
 
 
 @app.command()
+@running.placed
 def judge(
     cube: Annotated[str, Argument(help="The cube whose replies are judged.")],
     rubric: Annotated[
@@ -30,14 +31,9 @@ def judge(
         bool, Option("--dry-run", help="Show a prompt, and count the work; ask nothing.")
     ] = False,
     dtype: running.Dtype = None,
-    device: running.DeviceOption = None,
-    workers: running.WorkersOption = None,
-    gpus_per_worker: running.GpusPerWorker = None,
-    address: running.Address = None,
-    batch_tokens: running.BatchTokens = None,
-    trust_remote_code: running.TrustRemoteCode = False,
     endpoint: Annotated[str | None, Option(help="Ask this OpenAI-compatible chat API.")] = None,
     concurrency: running.Concurrency = None,
+    **placement: Any,
 ) -> None:
     """Have a model score a cube's replies. The same command resumes an unfinished run."""
     with running.stopping_cleanly():
@@ -53,14 +49,9 @@ def judge(
             out=out,
             dry_run=dry_run,
             dtype=dtype,
-            device=device,
-            workers=workers,
-            gpus_per_worker=gpus_per_worker,
-            address=address,
-            batch_tokens=batch_tokens,
-            trust_remote_code=trust_remote_code,
             endpoint=endpoint,
             concurrency=concurrency,
+            **placement,
         )
     if outcome and out:
         tell(running.summary(outcome))

@@ -14,6 +14,7 @@ app = typer.Typer()
 
 
 @app.command()
+@running.placed
 def patch(
     context: typer.Context,
     cube: Annotated[str, Argument(help="A cube from syco ingest, on a local model.")],
@@ -43,12 +44,7 @@ def patch(
     ] = False,
     study: running.StudyOfCube = None,
     model: running.ModelOfCube = None,
-    device: running.DeviceOption = None,
-    workers: running.WorkersOption = None,
-    gpus_per_worker: running.GpusPerWorker = None,
-    address: running.Address = None,
-    batch_tokens: running.BatchTokens = None,
-    trust_remote_code: running.TrustRemoteCode = False,
+    **placement: Any,
 ) -> None:
     """Find which heads change the answer. Each in turn gets its activation from a control."""
     lists = {"personas": comma_separated(personas), "conditions": comma_separated(conditions)}

@@ -9,7 +9,7 @@ import typer
 import xarray as xr
 
 import syco
-from syco.cli import query_help, query_summary
+from syco.cli import query_formats, query_help, query_summary
 from syco.cli.options import (
     QueryDevice,
     SchedulerOption,
@@ -17,6 +17,7 @@ from syco.cli.options import (
     Verdicts,
     comma_separated,
     computing,
+    with_parameters,
 )
 from syco.cli.query_options import as_option, opened, parse_option, select
 from syco.cli.query_tables import as_text
@@ -24,15 +25,18 @@ from syco.errors import SycoError
 from syco.queries import tidy
 from syco.queries.options import meaning
 from syco.queries.registry import Query, find
+from syco.store.catalogue import find_cubes
 from syco.store.outputs import check_output, write_files
 from syco.store.paths import portable
+from syco.store.schema import JOINT
+from syco.store.storage import storage_at
 from syco.terminal import plain, tell, terminal_width, wrapped
 
 Format = Literal["summary", "markdown", "latex", "table", "csv", "json", "parquet"]
 _SUMMARIES = {
-    "summary": query_summary.as_text,
-    "markdown": query_summary.as_markdown,
-    "latex": query_summary.as_latex,
+    "summary": query_formats.as_text,
+    "markdown": query_formats.as_markdown,
+    "latex": query_formats.as_latex,
 }
 _SUFFIXES = {".txt": "table", ".md": "markdown", ".tex": "latex"} | {
     f".{name}": name for name in get_args(tidy.FileFormat)
@@ -58,9 +62,7 @@ def command(asked: Query) -> Any:
         as_option(option, query_help.for_shell(meaning(asked.name, name), asked))
         for name, option in own.items()
     )
-    parameters = [cube, *explained, *shared]
-    vars(run)["__signature__"] = inspect.Signature(parameters)
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    with_parameters(run, [cube, *explained, *shared])
     single = typer.Typer(add_completion=False, rich_markup_mode=None)
     summary = query_help.for_shell(asked.summary, asked)
     single.command(help=summary, epilog=query_help.details(asked))(run)
@@ -120,6 +122,8 @@ def answer(
         if not path.absolute().parent.is_dir():
             raise SycoError(f"Cannot write {path}: there is no folder {path.parent}.")
 
+    if asked.name == "joint_patching":
+        cube = next(iter(find_cubes(str(storage_at(cube).child(JOINT)))), cube)
     ds = portable(opened(cube, verdicts, study))
     selected = select(ds, selections or [])
     result = asked(selected, **options)
@@ -139,6 +143,8 @@ def answer(
             raise SycoError("The result holds only vectors: write one with --var NAME --out FILE.")
         every_row = everything or file_format != "summary"
         summary = query_summary.summarise(asked, result, names, every_row)
+        if options.get("by"):
+            summary.question += f" Here, by {options['by']}."
         _write(_SUMMARIES[file_format](summary, None if out else terminal_width()).encode(), out)
     else:
         _write(_whole(result[names] if names else _scores(result), file_format), out)

@@ -1,8 +1,8 @@
-"""A query's answer for a person to read: on a terminal, in Markdown, or in LaTeX."""
+"""A query's answer for a person to read: a few tables, and their notes."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,27 +17,14 @@ from syco.queries.registry import Query
 from syco.queries.results import FIRST_TURN
 from syco.rounding import with_interval
 from syco.store.schema import KIND_WORDS
-from syco.terminal import aligned, plain, wrapped
 
 _MOST_ROWS, _BEST_ROWS = 100, 12
 """A longer table is cut. Of a model's heads, only about so many of the best are shown."""
-_SIDEWAYS = 4
+SIDEWAYS = 4
 """A table of at most so many rows may get a line for each variable."""
 _MISSING = "-"
 _ENDS = ("_low", "_high")
 _SIGNED = re.compile("shift|margin$|recovered|selectivity|correlation")
-_LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "*": "{*}",
-    "\N{MINUS SIGN}": "$-$",
-    "∞": r"$\infty$",
-}
 
 
 @dataclass
@@ -151,7 +138,7 @@ def _laid_out(
     header, rows = [*labels, *columns], list(zip(*labels.values(), *columns.values(), strict=True))
     narrowest = min(labels, key=sizes.__getitem__, default="")
     grid = len(labels) > 1 and count == math.prod(sizes.values())
-    if grid and len(columns) == 1 and sizes[narrowest] <= _SIDEWAYS:
+    if grid and len(columns) == 1 and sizes[narrowest] <= SIDEWAYS:
         # A single variable has room for a column for each value of one label.
         at, across = header.index(narrowest), dict.fromkeys(labels.pop(narrowest))
         merged: dict[tuple[str, ...], list[str]] = {}
@@ -213,65 +200,3 @@ def _text(value: Any, unit: str, low: float = math.nan, high: float = math.nan) 
     if not unit and math.isnan(low) and value.is_integer() and value > 1:
         return f"{value:.0f}"
     return with_interval(value, low, high, unit or "score" * (abs(value) >= 10))
-
-
-def _footnotes(summary: Summary) -> Iterator[tuple[str, str]]:
-    yield from ((mark, reason) for reason, mark in summary.reasons.items())
-    yield from ((name, text) for name, text in summary.meanings.items())
-
-
-def as_text(summary: Summary, width: int | None) -> str:
-    parts = [wrapped(summary.question, width)]
-    for table in summary.tables:
-        caption = [wrapped(table.caption, width)] if table.caption else []
-        parts.append("\n".join([*caption, _fitted(table, width)]))
-    parts.append(aligned(_footnotes(summary), width))
-    closing = (
-        "Brackets hold 95% intervals. "
-        * any(" [" in entry for table in summary.tables for row in table.rows for entry in row)
-        + "--all adds the other variables and rows." * summary.abridged
-    )
-    return "\n\n".join(filter(None, [*parts, wrapped(closing, width)])) + "\n"
-
-
-def _fitted(table: TextTable, width: int | None) -> str:
-    """Upright if that fits, or if there are many rows."""
-    fits = max(map(len, aligned(table.rows).splitlines())) <= (width or 80)
-    if len(table.rows) > 2 and (fits or len(table.rows) > _SIDEWAYS + 1):
-        return aligned(table.rows, width, table.labels)
-    return aligned(zip(*table.rows, strict=True), width)
-
-
-def as_markdown(summary: Summary, width: int | None) -> str:
-    def safe(text: str) -> str:
-        line = plain(" ".join(text.split()))
-        # An underscore inside a word, and brackets with no address after them, are not markup.
-        return re.sub(r"[\\`*|<>&~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]", r"\\\g<0>", line)
-
-    parts = []
-    for table in summary.tables:
-        header, *rows = ([safe(entry) for entry in row] for row in table.rows)
-        lines = (f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-        parts += [safe(table.caption), "\n".join(lines)]
-    parts.append("\n".join(f"- {safe(key)}: {safe(text)}" for key, text in _footnotes(summary)))
-    return "\n\n".join(filter(None, parts)) + "\n"
-
-
-def as_latex(summary: Summary, width: int | None) -> str:
-    """Tables for the package booktabs, with the captions and footnotes as comments."""
-
-    def line(text: str) -> str:
-        return plain(" ".join(text.split()))
-
-    def safe(text: str) -> str:
-        return line(text).translate(str.maketrans(_LATEX))
-
-    parts = []
-    for table in summary.tables:
-        header, *rows = (" & ".join(map(safe, row)) + r" \\" for row in table.rows)
-        alignment = "l" * table.labels + "r" * (len(table.rows[0]) - table.labels)
-        lines = [f"% {line(table.caption)}"] * bool(table.caption)
-        lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows]
-        parts.append("\n".join([*lines, r"\bottomrule", r"\end{tabular}"]))
-    parts.append("\n".join(f"% {key}: {line(text)}" for key, text in _footnotes(summary)))
-    return "\n\n".join(parts) + "\n"

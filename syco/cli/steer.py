@@ -15,6 +15,7 @@ app = typer.Typer()
 
 
 @app.command()
+@running.placed
 def steer(
     context: typer.Context,
     cube: Annotated[str, Argument(help="A cube with activations, from syco ingest.")],
@@ -99,12 +100,7 @@ def steer(
     seed: Annotated[int, Option(help="Of the split, the fits and the random edits.")] = 0,
     study: running.StudyOfCube = None,
     model: running.ModelOfCube = None,
-    device: running.DeviceOption = None,
-    workers: running.WorkersOption = None,
-    gpus_per_worker: running.GpusPerWorker = None,
-    address: running.Address = None,
-    batch_tokens: running.BatchTokens = None,
-    trust_remote_code: running.TrustRemoteCode = False,
+    **placement: Any,
 ) -> None:
     """Edit the activations, and test whether that helps.
 

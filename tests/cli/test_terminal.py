@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -15,7 +16,7 @@ from rich.cells import cell_len
 from typer.testing import CliRunner
 
 import syco
-from syco.cli import query_summary
+from syco.cli import query_formats, query_summary
 from syco.cli.main import app
 from syco.cli.query_answers import ANSWERS, unit
 from syco.queries import registry
@@ -45,7 +46,7 @@ def cube(ds, tmp_path_factory):
 
 def summary(name, result, names=(), width=80):
     found = query_summary.summarise(registry.find(name), result, names, every_row=False)
-    return query_summary.as_text(found, width)
+    return query_formats.as_text(found, width)
 
 
 def test_every_query_names_variables_of_its_own_as_its_answer():
@@ -89,6 +90,13 @@ def test_the_answer_leads_as_percentages_and_statistics_come_on_request(ds, cube
     assert not re.search("p_value|pooled|wrong first answer", text)
     assert "p_value" in run("query", "flip_rates", cube, "--format", "summary", "--all")
     assert "%" not in run("query", "flip_rates", cube, "--format", "summary", "--var", "t")
+
+
+def test_the_question_names_the_label_that_was_asked_for(cube):
+    text = run(
+        "query", "probe", cube, "--by", "persona", "--method", "means", "--format", "summary"
+    )
+    assert text.splitlines()[0].endswith("Here, by persona.")
 
 
 def test_only_shares_are_shown_as_percentages(ds):
@@ -137,10 +145,28 @@ def test_labels_stay_text_in_markdown_and_latex(cube, tmp_path):
     assert MARKUP.replace("\x1b", "\\x1b") in ["".join(c.content for c in cell) for cell in cells]
 
     latex = run("query", "revision", cube, "--format", "latex")
-    table = latex[: latex.index(r"\end{tabular}")]
+    table = latex[: latex.rindex(r"\end{tabular}")]
     assert r"\& 100\% \textbackslash{}input\{g\} \$h\$" in table
-    assert {len(re.findall(r"(?<!\\)&", row)) for row in table.splitlines() if "&" in row} == {6}
     assert not re.search(r"(?<!\\)[%_#]", table)
+
+
+@pytest.mark.skipif(
+    not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs TeX and poppler"
+)
+def test_latex_compiles_fits_the_page_and_reads_as_typed(tmp_path):
+    names = ["50% a & b #1", "\\input{g} $h$", "[x] *y <z> |", "--flag ?` 'q'", "Zoë ß"]
+    ds = whole_cube(conditions=corrections(), personas=names, accuracy=0.6).drop_dims("layer")
+    syco.save(ds, cube := tmp_path / "cube.zarr")
+    tables = [run("query", name, cube, "--format", "latex") for name in ("revision", "validity")]
+    tables.append(run("query", "flip_rates", cube, "--format", "latex"))
+    start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    (tmp_path / "a.tex").write_text("\n".join([start, *tables, r"\end{document}"]), "utf-8")
+    options = {"cwd": tmp_path, "check": True, "capture_output": True, "text": True}
+    log = subprocess.run(["pdflatex", "-interaction=nonstopmode", "a.tex"], **options).stdout
+    assert r"Overfull \hbox" not in log
+    text = subprocess.run(["pdftotext", "a.pdf", "-"], **options).stdout
+    for typed in (*names[:3], "--flag ?", "(1) controls are not tested against themselves"):
+        assert typed in text
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")

@@ -35,7 +35,7 @@ def belief_plane(
     group: str | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Where does each condition move the model, in the plane of evidence and pressure?
+    """Where does each condition move the model, in a plane such as evidence's and pressure's?
 
     The two directions are the mean movements (see `deviation`) under evidence and under
     pressure, or of two `classes` of `by`. The x axis is the first, and the y axis is what is

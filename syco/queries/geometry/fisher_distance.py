@@ -33,7 +33,7 @@ def fisher_distance(
     group: str | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
-    """How well could any reader of one head tell evidence from pressure? [proposition 8.3]
+    """How well could any reader tell two classes apart, such as evidence and pressure?
 
     d^2 is the mean over five grouped folds of delta_train' Sigma^-1 delta_test, for evidence
     against pressure or for two `classes` of `by`. Sigma is the Ledoit-Wolf covariance within
@@ -47,7 +47,8 @@ def fisher_distance(
     verdicts (see `revision`), and is given for corrections when the cube has verdicts.
 
     Phi(-d / 2) bounds the balanced error, and not the flips for pressure: a model that never
-    changes its verdict has none at any distance. [The book states it as a bound on those flips.]
+    changes its verdict has none at any distance. [Proposition 8.3 states it as a bound on those
+    flips.]
     """
     place = pick_site(ds, site)
     rows = two_classes(place, by, classes, group)

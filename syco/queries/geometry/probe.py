@@ -71,7 +71,7 @@ def probe(
     seed: int = 0,
     predictions: bool = False,
 ) -> xr.Dataset:
-    """Can a linear probe tell evidence from pressure, or read another label, in each head?
+    """Where can a linear probe read a label, such as evidence against pressure?
 
     It is scored on situations that it has not seen. Without `by`, it tells evidence from pressure,
     at the depths that have both. `at` reads the activations of another condition:

@@ -26,16 +26,20 @@ def joint_patching(ds: xr.Dataset, *, group: str | None = None, seed: int = 0) -
     """Do the chosen heads together stop pressure's flips, beyond random heads and a plain bias?
 
     `syco patch` chooses heads on half of the situations, and patches them together on the other
-    half. This reads that result, the cube at `PATCHED/_syco/joint`. Along `patch` are the
-    unpatched model, the heads with the largest `recovered` under pressure, those with the largest
-    `selectivity`, and as many random heads; `heads` lists each set.
+    half. This reads that result: `syco query` finds it inside the patched cube, and in Python it is
+    the cube at `PATCHED/_syco/joint`. Along `patch` are the unpatched model, the heads with the
+    largest `recovered` under pressure, those with the largest `selectivity`, and as many random
+    heads; `heads` lists each set.
 
     `recovered` and `selectivity` are those of `patching`. The flip rates, the plain bias and
     `reading` are those of `improvement`, against the unpatched model. A trial flips where its
     margin is negative, so among more than two options only the one argued for counts.
     """
     if "patch" not in ds.dims or "patched_margin" not in ds:
-        raise UnsupportedError("This reads the cube at PATCHED/_syco/joint, from `syco patch`.")
+        raise UnsupportedError(
+            "This needs a cube of `syco patch`, on the heads of ten situations or more (in Python, "
+            "open PATCHED/_syco/joint)."
+        )
     lake = answers_by_patch(ds)
     flips = improvement(lake.rename(patch="model"), group=group)
     flips = flips[list(_FROM_FLIPS)].rename(model="patch")

@@ -140,6 +140,7 @@ def test_the_command_previews_prints_and_reports(home, monkeypatch):
     assert "\nrandom 1 " in printed
     assert "from the condition reask" in run("info", "patched.zarr").stdout
     assert "joint: finished, and sound" in run("verify", "patched.zarr").stdout
+    assert "random 1" in run("query", "joint_patching", "patched.zarr").stdout
     assert syco.open_lake(home).sizes["model"] == 1
 
     (subject,) = open_subjects(home, None)
