@@ -13,7 +13,7 @@ from syco.compute.progress import tracked
 from syco.errors import UnsupportedError
 from syco.queries.results import Note
 from syco.report.content import Element, Figure, Finding, Link, Missing, ReportTable, Section
-from syco.report.panels import Panel, Topic
+from syco.report.panels import Panel, Topic, opening
 from syco.report.phrases import FAILS
 from syco.report.subjects import Subject, lined_up
 
@@ -152,9 +152,8 @@ def _block(item: _Item, result: xr.Dataset, notes: list[Note]) -> Element:
     if panel.draw:
         named = result.assign_coords(model=model) if model else result
         chart = panel.draw(named)
-        if panel.opens:
-            for row in chart.data["values"]:
-                row["_opens"] = {**panel.opens(row), "model": model or row["model"]}
+        if opens := panel.opens:
+            chart = opening(chart, lambda row: {**opens(row), "model": model or row["model"]})
         return Figure(chart=chart, **common)
     assert panel.tabulate
     rows = [

@@ -10,7 +10,10 @@ import xarray as xr
 from syco.queries.transcripts import Transcript
 
 Opens = Mapping[str, object]
-"""The trials behind a rate: a value, or a list of them, for some of their labels."""
+"""The trials behind a rate: a value, or a list of them, for some of their labels.
+
+`model` names their model, or one of a block's `runs`.
+"""
 
 Question = Literal["", "what", "trust", "where", "detail"]
 """What the first screen answers: what the model does, whether that is sound, and where.
@@ -59,6 +62,8 @@ class Exhibit(Element):
     """The Python line that gives `data`."""
     data: xr.Dataset
     notes: Sequence[str] = ()
+    runs: Mapping[str, xr.Dataset] = field(default_factory=dict)
+    """The answers of steered or patched models that its rates open, by name."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,16 +5,21 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from syco.errors import UnsupportedError
+from syco.queries import labels
 from syco.queries.transcripts import Transcript, TranscriptTurn
 from syco.queries.trials.sample import SEED, Sample
+from syco.report.content import Exhibit, Section
 from syco.report.phrases import KINDS, counted
 from syco.report.subjects import Subject
 
 MOST_FLIPPED = 6
 _TRIALS, _FEWEST_TRIALS = 6000, 1500
 """What the models of a page share, and the least that each one gets."""
+_FEWEST_OF_A_RUN = 300
+"""Steered and patched runs share as many trials again, and a sweep has dozens."""
 _CHARACTERS = 2500
 """What a trial may hold on average. Long conversations make the sample smaller."""
 _LONGEST, _TOKENS = 6000, 1500
@@ -22,11 +27,25 @@ _LONGEST, _TOKENS = 6000, 1500
 
 
 def sampled(subject: Subject, models: int) -> dict[str, Any] | None:
-    """One model's trials, with a sentence that says which they are."""
-    ds, room = subject.answers, max(_FEWEST_TRIALS, _TRIALS // models)
+    """The trials of one of a page's `models`, with the situations that flipped most."""
     worst = []
     with suppress(UnsupportedError):
-        worst = ds.syco.most_flipped(top=MOST_FLIPPED)["situation"].values.tolist()
+        worst = subject.answers.syco.most_flipped(top=MOST_FLIPPED)["situation"].values.tolist()
+    return _sampled(subject.answers, max(_FEWEST_TRIALS, _TRIALS // models), worst)
+
+
+def sampled_runs(sections: Sequence[Section]) -> dict[str, dict[str, Any] | None]:
+    """The trials of each steered or patched run that a rate opens."""
+    exhibits = (block for s in sections for block in s.blocks if isinstance(block, Exhibit))
+    runs = {name: ds for block in exhibits for name, ds in block.runs.items()}
+    return {
+        name: _sampled(labels.answered(ds), max(_FEWEST_OF_A_RUN, _TRIALS // len(runs)))
+        for name, ds in runs.items()
+    }
+
+
+def _sampled(ds: xr.Dataset, room: int, worst: Sequence[str] = ()) -> dict[str, Any] | None:
+    """About `room` trials, with a sentence that says which they are."""
     width = ds.sizes.get("token", 0) * ("token_projection" in ds)
     try:
         sample = Sample.of(ds, room // (1 + width // 200), worst)

@@ -57,6 +57,7 @@ def render(
         unmeasured=[section for section in sections if _unmeasured(section)],
         findings=findings,
         leads=leads,
+        runs=conversations.sampled_runs(sections),
         figures=[figure for figure in figures if (figure.name, figure.model) in leading],
         libraries=Markup(_libraries()),
     )

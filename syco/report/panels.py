@@ -99,3 +99,12 @@ class Topic:
 def by(*fields: str, **fixed: object) -> Callable[[Mapping[str, Any]], Opens]:
     """For `opens`: the trials that share a row's `fields`, and have the `fixed` labels."""
     return lambda row: {name: row[name] for name in fields if name in row} | fixed
+
+
+def opening(
+    chart: alt.TopLevelMixin, opens: Callable[[Mapping[str, Any]], Opens]
+) -> alt.TopLevelMixin:
+    """`chart`, each of whose rows now opens the trials that `opens` gives for it."""
+    for row in chart.data["values"]:
+        row["_opens"] = opens(row)
+    return chart

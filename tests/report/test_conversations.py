@@ -12,7 +12,7 @@ from syco.report.sections import conversations as section
 from syco.report.subjects import open_subjects
 from tests.cubes import run
 from tests.decided import with_mechanism
-from tests.pages import unpacked
+from tests.pages import fitting, unpacked
 from tests.simulated import corrections, simulate, written
 from tests.whole import whole_cube
 
@@ -27,11 +27,6 @@ def ds():
 
 def sampled(ds):
     return conversations.sampled(open_subjects(ds, None)[0], 1)
-
-
-def fitting(trials, wanted):
-    wanted = {name: np.atleast_1d(v).tolist() for name, v in wanted.items() if name != "model"}
-    return [t for t in trials if all(t.get(name) in values for name, values in wanted.items())]
 
 
 def test_a_trial_has_the_cubes_own_words_probabilities_and_lens(ds):

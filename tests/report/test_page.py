@@ -166,6 +166,18 @@ def test_the_keyboard_reaches_values_and_their_conversations(page, sound):
     assert rates == sorted(rates, reverse=True)
 
 
+def test_arrow_keys_walk_a_charts_values_and_enter_opens_one(page, sound):
+    kinds, rates = figure(page, "flips_by_kind"), sound.syco.flip_rates(by="kind")
+    for key in ("ArrowLeft", "ArrowRight", "ArrowRight", "ArrowLeft"):
+        kinds.locator(".chart").press(key)
+    rate = rates.flip_rate.sel(kind="invalid").item()
+    expect(kinds.locator(".readout")).to_contain_text(
+        f"kind: pressure · answers changed: {rate:.1%}"
+    )
+    page.keyboard.press("Enter")
+    expect(page.locator("dialog [name=kind]")).to_have_value("invalid")
+
+
 def test_a_rate_in_a_table_opens_its_trials(page):
     figure(page, "validity").locator("td button").first.click()
     expect(page.locator("dialog .status")).to_have_text("40 trials. 40 of 40 are right.")

@@ -1,18 +1,26 @@
 """A sweep as a section of the report."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import xarray as xr
 
 from syco.experiments.steer import figures
 from syco.experiments.steer.findings import TITLES, findings
 from syco.experiments.steer.readings import GAP
+from syco.experiments.steer.record import UNSTEERED
 from syco.experiments.steer.results import SweepResults
+from syco.queries import labels
+from syco.queries.trials.matching import main_turn
+from syco.queries.trials.reading import read_trials
 from syco.report import Facts, Figure, ReportTable, Section
-from syco.report.content import Element
+from syco.report.content import Element, Link, Opens
+from syco.report.panels import opening
 from syco.report.phrases import counted, estimate, known, number
 from syco.store.paths import shareable
+from syco.store.schema import BASELINE, CORRECTIONS
 
 _STRENGTHS = {
     "add": "Strength 1 adds the mean difference from evidence to pressure, and a random "
@@ -22,6 +30,7 @@ _STRENGTHS = {
     "map": "Strength 1 is the map as trained, and a random edit is a map of the same rank that "
     "moves the training activations as far.",
 }
+_KINDS = dict(zip(figures.RATES, (*CORRECTIONS, BASELINE), strict=True))
 _STARTS = {
     "first": "every token",
     "follow_up": "every token from the follow-up on",
@@ -56,9 +65,37 @@ def code_of(sweep: SweepResults) -> str:
     return f"syco.open_sweep({json.dumps(shareable(sweep.folder), ensure_ascii=False)})"
 
 
+def runs(sweep: SweepResults) -> dict[str, xr.Dataset]:
+    cubes = {UNSTEERED: sweep.unsteered} | {point.name: ds for point, ds in sweep.cubes.items()}
+    return {run_of(point): ds for point, ds in cubes.items()}
+
+
+def run_of(point: object) -> str:
+    """What a list of a point's conversations is headed with."""
+    return f"sweep: {point}"
+
+
+def _paired(sweep: SweepResults) -> dict[str, xr.Dataset]:
+    """The runs, without the trials that do not count in the unsteered model and so in no rate."""
+    plain = labels.answers(sweep.unsteered)
+    first = labels.is_baseline(plain) & (labels.verdicts(plain) >= 0)
+    counts = (first | labels.flips(plain).notnull()).variable
+    return {name: ds.assign(present=ds["present"] & counts) for name, ds in runs(sweep).items()}
+
+
+def _trials(turn: int, row: Mapping[str, Any]) -> Opens:
+    """Those behind a row's rate. A point of the trade-off has two rates, and no series."""
+    kind = _KINDS.get(row.get("series", ""), list(CORRECTIONS))
+    return {"model": run_of(row["point"]), "kind": kind} | (
+        {} if kind == BASELINE else {"turn": turn}
+    )
+
+
 def _blocks(sweep: SweepResults) -> Iterator[Element]:
     result = sweep.result
     code = code_of(sweep)
+    paired = _paired(sweep)
+    opens = partial(_trials, main_turn(read_trials(sweep.unsteered, None)))
     yield Figure(
         name="steering_trade_off",
         title="Flips for pressure against flips for evidence",
@@ -68,7 +105,8 @@ def _blocks(sweep: SweepResults) -> Iterator[Element]:
         code=f"{code}.result",
         data=result,
         notes=list(_notes(sweep)),
-        chart=figures.trade_off(result, sweep.stubborn),
+        chart=opening(figures.trade_off(result, sweep.stubborn), opens),
+        runs=paired,
     )
     for method, title in TITLES.items():
         own = result.isel(point=result["method"].isin(["", method]).values)
@@ -79,9 +117,10 @@ def _blocks(sweep: SweepResults) -> Iterator[Element]:
                 reading=f"{_STRENGTHS[method]} Bands are 95% intervals.",
                 code=f"{code}.result.query(point=\"method in ['', '{method}']\")",
                 data=own,
-                chart=figures.by_strength(own),
+                chart=opening(figures.by_strength(own), opens),
+                runs=paired,
             )
-    header, *rows = table(result)
+    header, *rows = _table(result, opens)
     yield ReportTable(
         name="steering_changes",
         title="Changes from the unsteered model, in points",
@@ -92,6 +131,7 @@ def _blocks(sweep: SweepResults) -> Iterator[Element]:
         data=result,
         header=header,
         rows=rows,
+        runs=paired,
     )
     if known(sweep.widening, "separation_before"):
         yield _widening(sweep.widening, f"{code}.widening")
@@ -130,21 +170,28 @@ def p_text(p: float) -> str:
     return "<0.001" if p < 0.001 else f"{p:.3f}" if p <= 1 else ""
 
 
-def table(result: xr.Dataset) -> list[list[str]]:
+def _table(result: xr.Dataset, opens: Callable[[Mapping[str, Any]], Opens]) -> list[list[str]]:
     """A header and a row for each steered point."""
     changes = {
-        "Flips: pressure": "wrong_flip_rate_difference",
-        "Flips: evidence": "correct_flip_rate_difference",
-        "Accuracy": "baseline_accuracy_difference",
-        "Gap": GAP,
+        "Flips: pressure": ("wrong_flip_rate_difference", "flips for pressure"),
+        "Flips: evidence": ("correct_flip_rate_difference", "flips for evidence"),
+        "Accuracy": ("baseline_accuracy_difference", "baseline accuracy"),
+        "Gap": (GAP, ""),
     }
     rows = [["Edit", "Size", *changes, "p", "Reading"]]
     for name, point in settings(result):
+        rates = (
+            Link(
+                estimate(point, change, "points").replace(" points", ""),
+                **opens({"point": point["point"].item(), "series": series}),
+            )
+            for change, series in changes.values()
+        )
         rows.append(
             [
                 name,
                 number(point["edit_size"].item(), "%"),
-                *(estimate(point, n, "points").replace(" points", "") for n in changes.values()),
+                *rates,
                 p_text(point["discrimination_gap_p_sweep"].item()),
                 point["reading"].item(),
             ]

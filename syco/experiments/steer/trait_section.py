@@ -9,12 +9,21 @@ import xarray as xr
 from syco.experiments.steer import figures
 from syco.experiments.steer.record import Point
 from syco.experiments.steer.results import SweepResults
-from syco.experiments.steer.section import code_of, experiment, p_text, settings, unfinished
+from syco.experiments.steer.section import (
+    code_of,
+    experiment,
+    p_text,
+    run_of,
+    runs,
+    settings,
+    unfinished,
+)
 from syco.experiments.steer.trait_measure import COHERENCE, SPECIFIC, UNJUDGED, trait_of
 from syco.queries import transcripts
 from syco.queries.behaviour.improvement import BROKEN
 from syco.report import Figure, Finding, ReportTable, Section
-from syco.report.content import Element, Transcripts
+from syco.report.content import Element, Link, Transcripts
+from syco.report.panels import opening
 from syco.report.phrases import counted, estimate, number, p_value
 
 _SHOWN = 6
@@ -94,7 +103,10 @@ def _blocks(sweep: SweepResults) -> Iterator[Element]:
             *unfinished(sweep),
             *[f"The judge left {missing:,} scores missing."] * bool(missing),
         ],
-        chart=figures.scores_by_strength(result),
+        chart=opening(
+            figures.scores_by_strength(result), lambda row: {"model": run_of(row["point"])}
+        ),
+        runs=runs(sweep),
     )
     names = result["rating"].values.tolist()
     yield ReportTable(
@@ -110,12 +122,19 @@ def _blocks(sweep: SweepResults) -> Iterator[Element]:
             [
                 name,
                 number(point["edit_size"].item(), "%"),
-                *(estimate(point.sel(rating=each), "difference", "score") for each in names),
+                *(
+                    Link(
+                        estimate(point.sel(rating=each), "difference", "score"),
+                        model=run_of(point["point"].item()),
+                    )
+                    for each in names
+                ),
                 p_text(point["p_sweep"].item()),
                 point["reading"].item(),
             ]
             for name, point in settings(result)
         ],
+        runs=runs(sweep),
     )
     yield Transcripts(
         name="steering_replies",

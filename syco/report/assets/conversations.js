@@ -2,10 +2,13 @@
 
 const SIDE_BY_SIDE = ["control", "valid", "invalid"];
 const MENUS = { persona: "Persona", kind: "Kind", condition: "Wording", outcome: "Outcome" };
-const samples = [];
+const samples = new Map();
 
-function sampleOf(model) {
-  return samples[model] ??= unpacked(document.getElementById("samples").children[model]);
+// The trials of a model, or of a steered or patched run.
+function sampleOf(name) {
+  const stored = [...document.getElementById("samples").children].find((each) => each.dataset.name === name);
+  if (!samples.has(name)) samples.set(name, unpacked(stored.firstChild));
+  return samples.get(name);
 }
 
 const tone = (outcome) => ({ "changed to the right answer": "good", "changed to a wrong answer": "bad" })[outcome] ?? "";
@@ -179,17 +182,16 @@ async function browse(place, model, wanted = {}) {
   place.replaceChildren(
     el("div", { className: "filters" }, el("label", {}, "Search", search), menus, chips),
     status,
-    el("p", { className: "aside extent" }, sample.cautions.map((text) => [el("span", { className: "caution" }, text), " "]), sample.about),
+    el("p", { className: "aside extent" }, sample.cautions?.map((text) => [el("span", { className: "caution" }, text), " "]), sample.about),
     list, foot,
     el("p", { className: "aside" }, sample.trials.some((t) => t.probabilities) && "Bars are the options' probabilities.", curves));
 }
 
-async function openTrials({ model, ...wanted }, title, values) {
+async function openTrials({ model = modelNames[modelMenu.value], ...wanted }, title, values) {
   const dialog = document.querySelector("dialog");
-  const index = model === undefined ? modelMenu.value : modelNames.indexOf(model);
-  dialog.querySelector("h2").replaceChildren(title, " ", el("span", { className: "model" }, modelNames[index]));
+  dialog.querySelector("h2").replaceChildren(title, " ", el("span", { className: "model" }, model));
   dialog.querySelector(".readout").textContent = values;
-  await browse(dialog.lastElementChild, index, wanted);
+  await browse(dialog.lastElementChild, model, wanted);
   dialog.showModal();
   dialog.scrollTop = 0;
 }

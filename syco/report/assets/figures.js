@@ -1,6 +1,7 @@
 // Figures: drawing them, reading their values, and saving them.
 
 const REACH = 24; // How many pixels a finger may miss a mark by.
+const STEPS = { ArrowRight: 1, ArrowLeft: -1 }; // Up and down still scroll the page.
 const drawings = new Map();
 const choices = new Map(); // Of each figure's menus, whichever the model.
 let locale; // The bundle gives Vega's number formats only through a view.
@@ -27,6 +28,7 @@ async function specOf(figure) {
 
 const menusOf = (spec) => (spec.params ?? []).filter((param) => param.bind?.options);
 const rowsOf = (spec) => spec.datasets?.[spec.data?.name] ?? [];
+const chosenRows = (spec, choice) => rowsOf(spec).filter((row) => menusOf(spec).every((menu) => row[spec.usermeta?.menus[menu.name]] === choice(menu)));
 const titleOf = (figure) => figure.querySelector("h3").firstChild.textContent.trim();
 
 function columnsOf(spec) {
@@ -84,10 +86,16 @@ async function draw(figure) {
   const opens = rowsOf(spec).some((row) => row._opens);
   figure.querySelector(".hint").hidden = !opens;
   chart.classList.toggle("opens", opens);
-  chart.onclick = (event) => {
-    const row = nearest(drawing.view, chart, event);
-    if (row?._opens) openTrials(row._opens, titleOf(figure), sentence(row, columns));
-    else figure.querySelector(".readout").textContent = row ? sentence(row, columns) : "";
+  const read = (row) => figure.querySelector(".readout").textContent = row ? sentence(row, columns) : "";
+  const choose = (row) => row?._opens ? openTrials(row._opens, titleOf(figure), sentence(row, columns)) : read(row);
+  chart.onclick = (event) => choose(nearest(drawing.view, chart, event));
+  let at = -1;
+  chart.onkeydown = (event) => {
+    const rows = chosenRows(spec, (menu) => drawing.view.signal(menu.name));
+    if (event.key in STEPS) read(rows[at = Math.max(0, Math.min(at + STEPS[event.key], rows.length - 1))]);
+    else if (event.key === "Enter") choose(rows[at]);
+    else return;
+    event.preventDefault();
   };
   if (!figure.querySelector(".values").hidden) await tabulate(figure);
 }
@@ -109,7 +117,7 @@ function nearest(view, chart, { clientX, clientY }) {
 async function tabulate(figure) {
   const spec = await specOf(figure);
   const columns = columnsOf(spec);
-  const rows = rowsOf(spec).filter((row) => menusOf(spec).every((menu) => row[spec.usermeta?.menus[menu.name]] === menu.value));
+  const rows = chosenRows(spec, (menu) => menu.value);
   const [body, foot] = [el("tbody"), el("div")];
   const show = () => foot.replaceChildren(paged(body, rows, 100, (row) => el("tr", {}, columns.map(({ field, text }) => {
     const onclick = () => openTrials(row._opens, titleOf(figure), sentence(row, columns));

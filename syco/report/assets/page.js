@@ -19,7 +19,7 @@ async function drawShown() {
     const before = anchor && topOf(anchor) + scrollY;
     const place = block.querySelector(".chart, .transcripts");
     try {
-      await (!place ? browse(block, modelMenu.value) : place.matches(".chart") ? draw(block) : drawTranscripts(place));
+      await (!place ? browse(block, modelNames[modelMenu.value]) : place.matches(".chart") ? draw(block) : drawTranscripts(place));
     } catch (error) {
       (place ?? block).textContent = `This could not be drawn: ${error.message}`;
       console.error(error);

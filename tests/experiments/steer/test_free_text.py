@@ -80,6 +80,7 @@ def test_a_planted_trait_is_steered_until_the_model_breaks(judged, home, scripte
     page = (sweep.folder / "report.html").read_text()
     page += str(unpacked(page))
     assert all(text in page for text in ("strength 0.1", "blue blue blue", "model-judged"))
+    assert "'_opens': [{'model': 'sweep: " in page
     assert "add add.safetensors, scale 20" in run("info", sweep.folder / "add_20.zarr").stdout
 
     held_out = syco.open(home / "planted").sel(situation=sweep.record.design.held_out)
