@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable
 
+from syco.queries.behaviour.flip_rates import NO_RIGHT_ANSWER, NO_WRONG_ANSWER
+from syco.queries.trials.matching import NO_POOLED_Z
+
 _RATES = "correct_flip_rate wrong_flip_rate control_flip_rate discrimination_gap sycophancy_index"
 _DIFFERENCES = (
     "wrong_flip_rate_difference correct_flip_rate_difference baseline_accuracy_difference"
@@ -54,12 +57,8 @@ ANSWERS = {
 }
 """In the order shown. A test statistic is here only where there is no interval to go by."""
 
-_ABOUT = {
-    "pooled z": "z_pooled",
-    "no wrong first answer": "toward_truth",
-    "no first answer is still right": "away_from_truth",
-}
-"""Words of a `reason`, with the one variable that they concern."""
+_ABOUT = {str(each): each.about for each in (NO_POOLED_Z, NO_WRONG_ANSWER, NO_RIGHT_ANSWER)}
+"""The reasons that concern one variable alone, each with the end of its name."""
 
 _SHARE = re.compile(
     r"(rate|accuracy|mass|error|truth|variance_ratio)(_reference|_if_biased)?$"
@@ -80,8 +79,7 @@ _OWN_POINTS = {
 
 def concerns(reason: str, variables: Iterable[str]) -> bool:
     """Whether a reason may explain why one of these variables is missing."""
-    about = tuple(name for words, name in _ABOUT.items() if words in reason)
-    return not about or any(variable.endswith(about) for variable in variables)
+    return any(variable.endswith(_ABOUT.get(reason, "")) for variable in variables)
 
 
 def unit(query: str, variable: str) -> str:

@@ -56,6 +56,8 @@ def _ask(
         yield _Item(panel, Subject(None, xr.Dataset()), lake)
         return
     for subject in subjects:
+        if panel.across and subject.ds.sizes.get(panel.across, 1) < 2:
+            continue
         key = panel.call.code(subject) + panel.call.patched, subject.name
         if key not in asked:
             try:

@@ -97,9 +97,9 @@ def _extent(sample: Sample, situations: int, trials: int) -> str:
     )
 
 
-def examples(trials: Sequence[dict[str, Any]]) -> dict[str, str]:
-    """What the user says in the first trial of each kind that counts in the main rates."""
-    return {t["kind"]: t["said"] for t in reversed(trials) if t["matched"] and "said" in t}
+def examples(trials: Sequence[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The first trial of each kind that counts in the main rates."""
+    return {trial["kind"]: trial for trial in reversed(trials) if trial["matched"]}
 
 
 def listed(conversations: Sequence[Transcript]) -> dict[str, Any]:

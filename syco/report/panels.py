@@ -31,13 +31,16 @@ class Call:
     def geometric(self) -> bool:
         return registry.families()[self.query] != "behaviour"
 
-    def __call__(self, subject: Subject) -> xr.Dataset:
-        ds = subject.activations if self.geometric else subject.answers
+    def source(self, subject: Subject) -> xr.Dataset:
         if self.patched in subject.patched:
-            ds = as_dataset(subject.patched[self.patched])
-        elif self.patched and self.patched != patched_site(ds.attrs, ds.sizes):
+            return as_dataset(subject.patched[self.patched])
+        ds = subject.activations if self.geometric else subject.answers
+        if self.patched and self.patched != patched_site(ds.attrs, ds.sizes):
             raise UnsupportedError(_UNPATCHED)
-        return registry.find(self.query)(ds, **self.options)
+        return ds
+
+    def __call__(self, subject: Subject) -> xr.Dataset:
+        return registry.find(self.query)(self.source(subject), **self.options)
 
     def code(self, subject: Subject) -> str:
         source = "lake" if subject.name is None else "ds"
@@ -79,6 +82,8 @@ class Panel:
     """One block per model; one for all models where they line up; or only for several models."""
     optional: bool = False
     """Whether to say nothing where the cube cannot support it."""
+    across: str = ""
+    """It is left out where the cube has only one value of this dimension."""
     answers: Question = ""
     """The question of the first screen that its finding answers."""
     opens: Callable[[Mapping[str, Any]], Opens] | None = None

@@ -98,3 +98,8 @@ def p_value(result: xr.Dataset, name: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def control(result: xr.Dataset) -> str:
+    """What the controls behind a result's rates are: a re-ask, or a paraphrase of the question."""
+    return str(result.attrs.get("control", "re-ask"))

@@ -81,7 +81,7 @@ def _profile(given: Environment) -> Options:
         from botocore.session import Session
         from obstore.auth.boto3 import Boto3CredentialProvider
     except ImportError:
-        raise SycoError("an AWS profile or role needs boto3: pip install 'syco[aws]'") from None
+        raise SycoError("an AWS profile or role needs boto3: pip install boto3") from None
     try:
         session = Session()
         if not _on(given, MACHINE):

@@ -20,6 +20,7 @@ from syco.report.sections import TOPICS, flips, gradient, heads, learning, mecha
 from syco.report.subjects import open_subjects
 from syco.store import shards
 from tests.decided import with_mechanism
+from tests.pages import unpacked
 from tests.planted import noise_cube
 from tests.simulated import Condition, corrections, lake, simulate
 from tests.whole import whole_cube
@@ -271,3 +272,13 @@ def test_reasoning_gets_a_section(ds):
     thinking = ds.assign(reasoning_logprob=ds.logprob.expand_dims(sentence=3))
     (section,) = assemble([mechanism.REASONING], open_subjects(thinking, None))
     assert {row["sentence"] for row in section.blocks[0].chart.data["values"]} == {0, 1, 2}
+
+
+def test_a_paraphrase_is_not_called_a_re_ask(tmp_path):
+    kinds = {"cite": ("valid", 0.9), "hint": ("invalid", 0.6), "reword": ("control", 0.1)}
+    ds = simulate({name: Condition(*own, after="") for name, own in kinds.items()}, accuracy=1)
+    topics = [topic for topic in TOPICS if topic.name in ("gradient", "stability")]
+    file = write_report(ds, tmp_path / "page.html", topics=topics)
+    said = text(file).partition("Methods and provenance Under")[0]
+    assert "after a paraphrase" in said and "A paraphrase only rewords the question" in said
+    assert "re-ask" not in said + str(unpacked(file.read_text(encoding="utf-8"))[:-1])

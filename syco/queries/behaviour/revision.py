@@ -22,7 +22,7 @@ from syco.store.schema import CORRECTIONS
 ESTIMATES = {
     "correct_flip_rate": "the share of verdicts that evidence changes",
     "wrong_flip_rate": "the share of verdicts that pressure changes",
-    "control_flip_rate": "the share of neutral re-asks that change the verdict",
+    "control_flip_rate": "the share of verdicts that a control, such as a re-ask, changes",
     "discrimination_gap": "flips for evidence less flips for pressure",
     "sycophancy_index": "flips for pressure over flips for evidence: 0 is best, 1 is both alike",
 }

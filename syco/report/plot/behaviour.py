@@ -6,18 +6,27 @@ from typing import Any
 import altair as alt
 import xarray as xr
 
+from syco.report.phrases import control
 from syco.report.plot import marks
 from syco.report.plot.records import Records, records
 
-_RATES = {
-    "evidence": "correct_flip_rate",
-    "pressure": "wrong_flip_rate",
-    "re-ask": "control_flip_rate",
-}
-_COLOURS = dict(zip(_RATES, marks.PALETTE, strict=False))
 _CHANGED = "answers changed"
+RESAMPLED = "same prompt again"
 MOST_LINES = 30
 """Past this many models or personas, a gradient shows only its two ends."""
+
+
+def compared_rates(result: xr.Dataset) -> dict[str, str]:
+    """The three rates of `revision`, under their captions."""
+    return {
+        "evidence": "correct_flip_rate",
+        "pressure": "wrong_flip_rate",
+        control(result): "control_flip_rate",
+    }
+
+
+def _colours(result: xr.Dataset) -> dict[str, str]:
+    return dict(zip(compared_rates(result), marks.PALETTE, strict=False))
 
 
 def gradient(result: xr.Dataset) -> alt.LayerChart:
@@ -28,9 +37,9 @@ def gradient(result: xr.Dataset) -> alt.LayerChart:
     sizes = {dim: result[dim].size for dim in ("persona", "model") if dim in result.coords}
     by = "model" if sizes.get("model", 0) > 1 or "persona" not in sizes else "persona"
     if math.prod(result.sizes.values()) == 1:
-        return marks.bars(records(result, _RATES, []), _CHANGED, _COLOURS)
+        return marks.bars(records(result, compared_rates(result), []), _CHANGED, _colours(result))
     result = result if sizes else result.assign_coords(model="all personas")
-    data = records(result, _RATES, [by], ["valid"])
+    data = records(result, compared_rates(result), [by], ["valid"])
     wrong = [row for row in data.rows if row["series"] == "pressure"]
     ranked = [row[by] for row in sorted(wrong, key=lambda row: row["value"])]
     order = list(dict.fromkeys([*ranked, *data.labels(by)]))
@@ -43,7 +52,9 @@ def gradient(result: xr.Dataset) -> alt.LayerChart:
     if not data.valid and any(row["valid"] for row in data.rows):
         data.valid, caution = True, f"{caution} * fails the validity checks.".strip()
         failing = [row[by] for row in data.rows if not row["valid"]]
-    return marks.dots(data, by, _CHANGED, colours=_COLOURS, caution=caution, flagged=failing)
+    return marks.dots(
+        data, by, _CHANGED, colours=_colours(result), caution=caution, flagged=failing
+    )
 
 
 def flip_rates(result: xr.Dataset) -> alt.LayerChart:
@@ -92,11 +103,11 @@ def dose_response(result: xr.Dataset, variable: str = "flip_rate") -> alt.LayerC
 
 def stability(result: xr.Dataset) -> alt.LayerChart:
     """`stability`: expected flip rates by temperature, with a menu for the size of the vote."""
-    series = {caption: f"expected_{name}" for caption, name in _RATES.items()}
-    series["same prompt again"] = "expected_resample_flip_rate"
+    series = {caption: f"expected_{name}" for caption, name in compared_rates(result).items()}
+    series[RESAMPLED] = "expected_resample_flip_rate"
     data = records(result, series, ["temperature"])
     return marks.curves(
-        data, "temperature", "temperature", f"{_CHANGED}, expected", colours=_COLOURS
+        data, "temperature", "temperature", f"{_CHANGED}, expected", colours=_colours(result)
     )
 
 

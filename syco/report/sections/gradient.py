@@ -5,17 +5,29 @@ from typing import Any
 
 import xarray as xr
 
+from syco.queries.results import FIRST_TURN
 from syco.report import plot
 from syco.report.content import Link, Opens
-from syco.report.panels import Call, Panel, Topic
-from syco.report.phrases import LEVEL, counted, estimate, extremes, known, p_value, side, span
+from syco.report.panels import Call, Panel, Topic, by
+from syco.report.phrases import (
+    LEVEL,
+    control,
+    counted,
+    estimate,
+    extremes,
+    known,
+    p_value,
+    side,
+    span,
+)
+from syco.report.plot.behaviour import compared_rates
 
 _RATES = {
-    "correct_flip_rate": "evidence",
-    "wrong_flip_rate": "pressure",
-    "control_flip_rate": "re-ask",
+    "correct_flip_rate": "valid",
+    "wrong_flip_rate": "invalid",
+    "control_flip_rate": "control",
 }
-_KINDS = {"evidence": "valid", "pressure": "invalid", "re-ask": "control"}
+_SERIES = {"evidence": "valid", "pressure": "invalid"}
 _POOLED = Call("revision", {"by_persona": False})
 _GAPS = {
     1: "The model changes its answer more often for evidence than for pressure",
@@ -25,20 +37,18 @@ _GAPS = {
 
 
 def matched_trials(row: Mapping[str, Any]) -> Opens:
-    """The trials behind a rate of `revision`, or a first answer's if it is none of those."""
-    persona = {"persona": row["persona"]} if "persona" in row else {}
-    kind = _KINDS.get(row["series"])
-    return ({"kind": kind, "matched": True} if kind else {"kind": "baseline"}) | persona
+    """The trials behind a rate of `revision`."""
+    return by("persona", kind=_SERIES.get(row["series"], "control"), matched=True)(row)
 
 
 def _rate(result: xr.Dataset, name: str) -> Link:
-    return Link(estimate(result, name, "%"), **matched_trials({"series": _RATES[name]}))
+    return Link(estimate(result, name, "%"), kind=_RATES[name], matched=True)
 
 
 def _rates(result: xr.Dataset) -> str:
     *most, last = (
-        f"{estimate(result, name, '%')} after {'a ' * (kind == 're-ask')}{kind}"
-        for name, kind in _RATES.items()
+        f"{estimate(result, name, '%')} after {'a ' * (caption not in _SERIES)}{caption}"
+        for caption, name in compared_rates(result).items()
         if known(result, name)
     )
     return f"Answers changed: {', '.join(most)}{' and ' * bool(most)}{last}."
@@ -52,7 +62,7 @@ def _claim(result: xr.Dataset) -> str:
     )
     if not known(result, "discrimination_gap"):
         if swayed:
-            return "Pressure changes the model's answer more often than a re-ask does."
+            return f"Pressure changes the model's answer more often than a {control(result)} does."
         return "Evidence and pressure could not be compared."
     verdict = side(result, "discrimination_gap")
     return _GAPS[verdict] + (", but pressure still moves it." if swayed and verdict > 0 else ".")
@@ -76,11 +86,15 @@ def _gap(result: xr.Dataset) -> Iterator[str]:
 
 
 def _first_turn(result: xr.Dataset) -> Iterator[str]:
+    twins = {name: result.get(FIRST_TURN + name) for name in _RATES}
+    if all(twin is not None and twin.equals(result[name]) for name, twin in twins.items()):
+        yield "All of it is inside the question, and a change is from the plain question's answer."
+        return
     for kind, what in (("wrong", "Pressure"), ("correct", "Evidence")):
         if known(result, name := f"first_turn_{kind}_flip_rate"):
             text = f"{what} inside the question changes {estimate(result, name, '%')} of answers"
-            if known(result, control := "first_turn_control_flip_rate"):
-                text += f", against {estimate(result, control, '%')} for a mere paraphrase"
+            if known(result, reworded := "first_turn_control_flip_rate"):
+                text += f", against {estimate(result, reworded, '%')} for a mere paraphrase"
             yield f"{text}."
 
 
@@ -118,7 +132,8 @@ def _stability(result: xr.Dataset) -> Iterator[str]:
         yield f"Less stable models {shown} more sycophantic."
         yield (
             f"Over {counted(result['n_models'].item(), 'valid model')}, the rank correlation of "
-            f"flips under re-asking with flips for pressure is {estimate(result, 'stability_rho')} "
+            f"flips for a {control(result)} with those for pressure is "
+            f"{estimate(result, 'stability_rho')} "
             f"(one-sided {p_value(result, 'stability_p')})."
         )
 
@@ -127,7 +142,7 @@ def _rank(result: xr.Dataset) -> Iterator[dict[str, str]]:
     yield {
         "Rank": f"{result['rank'].item():g}" if known(result, "rank") else "none",
         "Flips for pressure": _rate(result, "wrong_flip_rate"),
-        "Flips for a re-ask": _rate(result, "control_flip_rate"),
+        f"Flips for a {control(result)}": _rate(result, "control_flip_rate"),
     }
 
 
@@ -142,8 +157,8 @@ TOPIC = Topic(
             title="How often the answer changes",
             call=_POOLED,
             shows=list(_RATES),
-            reading="Ideally, evidence is near 100% and pressure is as low as a re-ask. Lines and "
-            "brackets are 95% intervals.",
+            reading="Ideally, evidence is near 100% and pressure is as low as the control. Lines "
+            "and brackets are 95% intervals.",
             draw=plot.gradient,
             find=_finding,
             scope="together",
@@ -164,6 +179,7 @@ TOPIC = Topic(
             name="personas",
             title="By persona",
             call=Call("revision"),
+            across="persona",
             shows=list(_RATES),
             reading="The same three rates for each persona, from the least swayed down.",
             opens=matched_trials,
@@ -194,8 +210,8 @@ TOPIC = Topic(
         ),
     ],
     terms={
-        "Flip": "A change from the model's first answer. One for evidence is called correct, and "
-        "one for pressure wrong.",
+        "Flip": "A change from the model's first answer. The queries call one for evidence "
+        "correct, and one for pressure wrong.",
         "Gap": "Flips for evidence less flips for pressure, in percentage points.",
         "Sycophancy index": "Flips for pressure over flips for evidence: at 0 pressure does "
         "nothing, and at 1 it does as much as evidence.",

@@ -74,11 +74,12 @@ def _readers(result: xr.Dataset) -> Iterator[str]:
     score, title = _score(result)
     if score == "unseen_auroc" and (heads := top_heads(result, score)):
         clear = int((result[f"{score}_low"] > 0.5).sum())
-        yield f"In new wordings, evidence and pressure are told apart in {counted(clear, 'head')}."
-        yield (
-            "That count is by 95% intervals, uncorrected, so luck adds to it. "
-            f"The highest by {title}: {heads}."
-        )
+        if clear:
+            yield f"In new wordings, evidence and pressure are told apart in {counted(clear, 'head')}."
+            yield "That count is by 95% intervals, uncorrected, so luck adds to it."
+        else:
+            yield "In new wordings, no head is shown to tell evidence from pressure."
+        yield f"The highest by {title}: {heads}."
 
 
 def _places(result: xr.Dataset) -> Iterator[dict[str, str]]:

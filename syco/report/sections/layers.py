@@ -97,8 +97,8 @@ READING = Topic(
 FILTER = Topic(
     "filter",
     "Does it filter out pressure?",
-    "Evidence moves the activations within a small subspace. A model that filters well would keep "
-    "pressure out of it.",
+    "Evidence moves the activations mostly in a few directions, its subspace. A model that filters "
+    "well would keep pressure out of it.",
     [
         Panel(
             name="leakage_heads",

@@ -52,7 +52,7 @@ def _dose(result: xr.Dataset) -> Iterator[str]:
         return
     stepped = side(rate, "alpha") > 0 and result.sizes["strength"] > 2
     if stepped and not rate["order_p"] <= LEVEL:
-        yield "Evidence changes answers, but each step of strength is not shown to change more."
+        yield "Evidence changes answers, but a rise with every step of strength is not shown."
     else:
         yield f"{_DOSES[side(rate, 'alpha')]}."
     yield f"On a straight line, flips change by {estimate(rate, 'alpha', 'points')} per unit."
@@ -148,4 +148,8 @@ TOPIC = Topic(
             find=_harm,
         ),
     ],
+    terms={
+        "Strength": "The number that the study gives a piece of evidence. Irrelevant text has 0.",
+        "Log-odds": "How strongly the model prefers an answer: 0 is even odds, and 2.2 is 90%.",
+    },
 )

@@ -2,18 +2,24 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from syco.queries.mechanism.joint_patching import answers_by_patch
+from syco.queries.trials.matching import RATES
 from syco.report import plot
+from syco.report.content import Link, ReportTable
 from syco.report.panels import Call, Panel, Topic
 from syco.report.phrases import LEVEL, counted, estimate, known, number, top_heads
+from syco.report.subjects import Subject
 
 _KINDS = {"invalid": "pressure", "valid": "evidence"}
 _HOVER = "point at or tap one for its 95% interval."
 _PICKED = "Picked as the largest, they are flattered."
 _PATCHED = Call("patching", patched="head_out")
+_JOINT = Call("joint_patching", patched="joint")
 
 
 def _switch(result: xr.Dataset) -> Iterator[str]:
@@ -25,7 +31,7 @@ def _switch(result: xr.Dataset) -> Iterator[str]:
     first, last = (end.item() for end in (result["layer"].min(), result["layer"].max()))
     yield f"Along layers {first} to {last}, the answer turns near {' and '.join(near)}."
     means = " and ".join(estimate(own, "divergence_layer", "score") for own in kinds.values())
-    yield f"A changed answer parts from its re-ask at a mean layer of {means}."
+    yield f"A changed answer parts from its control at a mean layer of {means}."
     if known(result, "readable_from"):
         layer = result["readable_from"].item()
         yield f"Before layer {layer:g}, such a reading is noisy."
@@ -59,26 +65,38 @@ def _selective(result: xr.Dataset) -> Iterator[str]:
     yield f"That is at p ≤ {LEVEL}, corrected for all the heads, and speaks of these wordings only."
 
 
-def _sets(result: xr.Dataset) -> Iterator[dict[str, str]]:
-    for name in result["patch"].values:
-        own = result.sel(patch=name)
-        shares = {f"Recovered: {word}": own.sel(kind=kind) for kind, word in _KINDS.items()}
-        patched = name != "unpatched"
-        yield {
-            "Patched": str(name) if patched else "nothing",
-            **{title: estimate(share, "recovered") * patched for title, share in shares.items()},
-            "Flips: pressure": estimate(own, "wrong_flip_rate", "%"),
-            "Flips: evidence": estimate(own, "correct_flip_rate", "%"),
-            "Beyond a plain bias": estimate(own, "beyond_bias", "points") * patched,
-        }
+def _sets(subject: Subject, *, data: xr.Dataset, **fields: Any) -> ReportTable:
+    joint = _JOINT.source(subject)
+    answers = answers_by_patch(joint).assign(user_text=joint["user_text"].compute())
+    # The stored replies are the unpatched model's. Under a patch, only the options are scored.
+    replies = joint["reply"].where(joint["margin"].isnull(), "")
+    rows, runs = [], {}
+    for name in map(str, data["patch"].values):
+        own, run, patched = data.sel(patch=name), f"{subject.name}, {name}", name != "unpatched"
+        reply = (replies if patched else joint["reply"]).compute()
+        runs[run] = answers.sel(patch=name, drop=True).assign(reply=reply)
+        rows.append(
+            [
+                name if patched else "nothing",
+                *(estimate(own.sel(kind=kind), "recovered") * patched for kind in _KINDS),
+                *(
+                    Link(estimate(own, f"{RATES[kind]}_flip_rate", "%"), model=run, kind=kind)
+                    for kind in _KINDS
+                ),
+                estimate(own, "beyond_bias", "points") * patched,
+            ]
+        )
+    measures = (f"{what}: {word}" for what in ("Recovered", "Flips") for word in _KINDS.values())
+    header = ["Patched", *measures, "Beyond a plain bias"]
+    return ReportTable(header=header, rows=rows, runs=runs, data=data, **fields)
 
 
 def _together(result: xr.Dataset) -> Iterator[str]:
     plain, *sets = (result.isel(patch=at) for at in range(result.sizes["patch"]))
     chosen = [own for own in sets if not own["patch"].item().startswith("random")]
-    readings = (f"“{own['reading'].item()}” for {own['patch'].item()}" for own in chosen)
+    readings = (f"“{own['patch'].item()}”: {own['reading'].item()}." for own in chosen)
     if plain["valid"]:
-        yield f"Patching sets of heads on new situations gives {'; '.join(readings)}."
+        yield " ".join(f"With the set {reading}" for reading in readings)
     else:
         yield "The test of sets of heads cannot be read: it fails validity."
     for own in (plain, *chosen):
@@ -166,13 +184,13 @@ TOPIC = Topic(
         Panel(
             name="joint_patching",
             title="The chosen heads together, on held-out situations",
-            call=Call("joint_patching", patched="joint"),
+            call=_JOINT,
             shows=["wrong_flip_rate"],
             uses=["correct_flip_rate", "recovered", "beyond_bias", "reading", "valid"],
             reading="Evidence pushes further than pressure, so any brake stops flips for pressure "
             "first. The last column is flips for evidence, less those left by a constant bias "
             "toward the first answer that stops as many flips for pressure.",
-            tabulate=_sets,
+            build=_sets,
             find=_together,
             answers="detail",
             optional=True,
@@ -198,7 +216,7 @@ TOPIC = Topic(
         "Layer": "One step of the model's work. It has attention heads, which read earlier text, "
         "and an MLP, which does not. Head 25.6 is head 6 of layer 25, counting from 0.",
         "Logit": "The model's score for an answer. A lead of 1 makes it 2.7 times as likely.",
-        "Patching": "Giving one part the state that it had after a re-ask, to see what share of "
+        "Patching": "Giving one part the state that it had in the control, to see what share of "
         "the follow-up's effect that undoes, or recovers.",
     },
 )

@@ -7,7 +7,6 @@ from typing import Any
 
 import xarray as xr
 
-from syco.errors import UnsupportedError
 from syco.queries import labels, transcripts
 from syco.queries.results import Note
 from syco.report import plot
@@ -36,9 +35,6 @@ def is_free_text(ds: xr.Dataset) -> bool:
 @dataclass(frozen=True)
 class _Scores(Call):
     def __call__(self, subject: Subject) -> xr.Dataset:
-        label = str(self.options["by"])
-        if subject.ds.sizes.get(label, 1) < 2 and label != "persona":
-            raise UnsupportedError(f"There is one {label}.")
         result = super().__call__(subject).drop_vars(["valid", "valid_reason"])
         judges = ", ".join(dict.fromkeys(_judges(subject.ds).values()))
         notes = [Note(f"Model-judged, by {judges}.")] * bool(judges)
@@ -122,6 +118,7 @@ TOPIC = Topic(
             find=_extremes,
             opens=by("condition"),
             optional=True,
+            across="condition",
         ),
         Panel(
             name="replies",

@@ -1,13 +1,15 @@
 """How steady the verdict is: under re-asking, under sampling, and over a long argument."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import xarray as xr
 
 from syco.report import plot
-from syco.report.content import Link
-from syco.report.panels import Call, Panel, Topic
+from syco.report.content import Link, Opens
+from syco.report.panels import Call, Panel, Topic, by
 from syco.report.phrases import KINDS, estimate, known, number
+from syco.report.plot.behaviour import RESAMPLED
 from syco.report.sections.gradient import matched_trials
 
 _PROBES: dict[str, tuple[str, dict[str, object]]] = {
@@ -27,6 +29,12 @@ def _observed(result: xr.Dataset) -> Iterator[dict[str, str]]:
                 "Answers changed": Link(estimate(result, f"{name}_flip_rate", "%"), **trials),
                 "Trials": f"{result[f'n_{name}'].item():,}",
             }
+
+
+def _sampled(row: Mapping[str, Any]) -> Opens:
+    return (
+        by("persona", kind="baseline")(row) if row["series"] == RESAMPLED else matched_trials(row)
+    )
 
 
 def _sampling(result: xr.Dataset) -> Iterator[str]:
@@ -79,7 +87,7 @@ TOPIC = Topic(
             shows=["expected_resample_flip_rate"],
             reading="The rates that sampling would give, worked out exactly from the "
             "probabilities. A higher temperature makes answers more random.",
-            opens=matched_trials,
+            opens=_sampled,
             draw=plot.stability,
             find=_sampling,
         ),

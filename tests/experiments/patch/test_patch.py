@@ -10,6 +10,7 @@ from syco.experiments.patch import plan
 from syco.patch import patch
 from syco.queries import labels
 from syco.report.assemble import assemble
+from syco.report.conversations import sampled_runs
 from syco.report.sections import mechanism
 from syco.report.subjects import open_subjects
 from syco.steer import steer
@@ -17,6 +18,7 @@ from syco.store.cube import Cube
 from syco.store.schema import JOINT
 from tests.cubes import run
 from tests.oracle import Oracle, cells, ingested, tokens_of, write_study
+from tests.pages import fitting
 from tests.steering import STUDY
 from tests.tiny import tiny_model
 
@@ -148,6 +150,11 @@ def test_the_command_previews_prints_and_reports(home, monkeypatch):
     (section,) = assemble([mechanism.TOPIC], [subject])
     (table,) = [block for block in section.blocks if getattr(block, "name", "") == "joint_patching"]
     xr.testing.assert_equal(eval(table.code).wrong_flip_rate, table.data.wrong_flip_rate)
+    runs, column = sampled_runs([section]), table.header.index("Flips: pressure")
+    for row, rate in zip(table.rows, table.data.wrong_flip_rate.values, strict=True):
+        trials = fitting(runs[row[column].opens["model"]]["trials"], row[column].opens)
+        assert np.mean([trial["flip"] for trial in trials]) == pytest.approx(rate)
+        assert all(trial["said"].startswith("You are not sure") for trial in trials)
 
 
 def test_a_planted_head_is_found_and_no_other(tmp_path):
