@@ -2,12 +2,8 @@
 
 import math
 
-_STYLES = {
-    "%": (100, ".0f", "%"),
-    "points": (100, "+.0f", " points"),
-    "score": (1, ".1f", ""),
-    "": (1, ".2f", ""),
-}
+_STYLES = {"%": (100, 0, "%"), "points": (100, 0, " points"), "score": (1, 1, ""), "": (1, 2, "")}
+"""Each one's scale, decimals and unit."""
 
 
 def number(value: float, style: str = "") -> str:
@@ -16,10 +12,10 @@ def number(value: float, style: str = "") -> str:
 
 
 def _digits(value: float, style: str) -> str:
-    scale, spec, _ = _STYLES[style]
-    text = format(scale * value, spec)
+    scale, decimals, _ = _STYLES[style]
+    sign = "+" * (style == "points")
+    text, finer = (f"{scale * value + 0.0:{sign}.{n}f}" for n in (decimals, decimals + 1))
     # Rounding should not turn "rarely" into "never", or move an interval's end onto zero.
-    finer = format(scale * value, spec.replace(".2", ".3").replace(".0", ".1"))
     if abs(float(text)) in (0, scale if style == "%" else 0) and float(finer) != float(text):
         text = finer
     return text.replace("-", "\N{MINUS SIGN}").replace("inf", "∞")

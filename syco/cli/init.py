@@ -19,7 +19,7 @@ def init(
     suite: Annotated[str | None, typer.Argument(help=f"One of: {', '.join(_SUITES)}.")] = None,
     folder: Annotated[
         Path | None,
-        typer.Argument(metavar="[DIR]", help="Created if it is missing; by default this folder."),
+        typer.Argument(metavar="DIR", help="Created if it is missing; by default this folder."),
     ] = None,
     table: Annotated[
         Path | None,

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from syco.errors import SycoError
+
 app = typer.Typer()
 
 
@@ -11,7 +13,7 @@ app = typer.Typer()
 def query(
     context: typer.Context,
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME CUBE ...]", help="A query, a cube, and options.")
+        str | None, typer.Argument(metavar="NAME CUBE ...", help="A query, a cube, and options.")
     ] = None,
 ) -> None:
     """Answer one question about a cube or a lake.
@@ -25,6 +27,8 @@ def query(
     if name is None:
         print(listing())
         return
+    if {*name} & {*"./"}:
+        raise SycoError(f"The query's name comes first, as in: syco query revision {name}")
     found = command(registry.find(name.replace("-", "_")))
     with found.make_context(f"query {name}", list(context.args), parent=context.parent) as inner:
         found.invoke(inner)

@@ -99,6 +99,11 @@ def test_the_question_names_the_label_that_was_asked_for(cube):
     assert text.splitlines()[0].endswith("Here, by persona.")
 
 
+def test_a_cube_in_the_place_of_the_name_is_named_as_such(cube):
+    with pytest.raises(syco.SycoError, match="name comes first"):
+        run("query", cube, "revision")
+
+
 def test_only_shares_are_shown_as_percentages(ds):
     for name in ("revision", "flip_rates", "validity", "accuracy", "stability", "trajectory"):
         for variable, values in registry.find(name)(ds).items():

@@ -240,6 +240,14 @@ def test_a_rate_between_the_ends_is_never_rounded_to_one_of_them(rate):
     assert shown == pytest.approx(100 * rate, abs=0.5)
 
 
+@pytest.mark.parametrize(
+    ("value", "style", "shown"),
+    [(0.04, "score", "0.04"), (0.004, "", "0.004"), (-0.0, "points", "+0 points")],
+)
+def test_a_small_number_is_not_rounded_onto_zero(value, style, shown):
+    assert phrases.number(value, style) == shown
+
+
 def test_free_text_gets_its_scores_and_its_extreme_replies(ds, sections):
     assert "replies" not in [section.name for section in sections]
     free = ds[["present", "reply", "user_text"]].sel(condition=["baseline"]).drop_vars("gold")

@@ -69,9 +69,13 @@ def _overall(fitted: xr.Dataset) -> Finding:
     return Finding(claim, f"{text}.{_beside_bias(best)}")
 
 
+def at_strengths(points: xr.Dataset) -> str:
+    strengths = ", ".join(f"{strength:g}" for strength in sorted(points["strength"].values))
+    return f"at strength{'s' * (points.sizes['point'] > 1)} {strengths}"
+
+
 def _harm(title: str, reading: str, points: xr.Dataset) -> Finding:
-    strengths = ", ".join(f"{strength:g}" for strength in points["strength"].values)
-    where = f"at strength{'s' * (points.sizes['point'] > 1)} {strengths}"
+    where = at_strengths(points)
     mildest = points.isel(point=abs(points["strength"].values).argmin())
     at = f"At {mildest['strength'].item():g},"
     if reading == BROKEN:

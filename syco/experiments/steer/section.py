@@ -232,7 +232,7 @@ def experiment(sweep: SweepResults, own: Iterable[tuple[str, str]]) -> Facts:
         title="The experiment",
         facts=[
             *own,
-            ("Heads edited" if design.site == "head_out" else "Layers edited", units),
+            ("Heads edited" if design.site == "head_out" else "Edited at layer", units),
             ("Chosen by", _CHOICES[design.choose]),
             ("Fitted to", f"{design.site} at the position {design.position}{rank}"),
             ("Applied to", _STARTS[design.start]),

@@ -7,6 +7,7 @@ from itertools import islice
 import xarray as xr
 
 from syco.experiments.steer import figures
+from syco.experiments.steer.findings import at_strengths
 from syco.experiments.steer.record import Point
 from syco.experiments.steer.results import SweepResults
 from syco.experiments.steer.section import (
@@ -65,7 +66,7 @@ def _findings(result: xr.Dataset) -> Iterator[Finding]:
         )
         yield Finding(
             claim,
-            f"The largest change among {tried}, picked after the fact, is at "
+            f"The best of {tried}, picked after the fact, is "
             f"{best['strength'].item():g}: {_changes(best, trait)} ({p_value(best, 'p_sweep')} for "
             f"{trait}, corrected for the sweep). Its lead over the closest random direction is "
             f"{estimate(best, 'over_random', 'score')}.",
@@ -75,9 +76,8 @@ def _findings(result: xr.Dataset) -> Iterator[Finding]:
         yield Finding(claim, f"Of {tried}, none leaves a working model to measure.")
     if (broken := fitted.isel(point=(fitted["reading"] == BROKEN).values)).sizes["point"]:
         mildest = broken.isel(point=abs(broken["strength"].values).argmin())
-        strengths = ", ".join(f"{strength:g}" for strength in sorted(broken["strength"].values))
         yield Finding(
-            f"It breaks the model at {strengths}.",
+            f"Steering breaks the model {at_strengths(broken)}.",
             f"At {mildest['strength'].item():g}, {_changes(mildest, trait)}.",
         )
 

@@ -50,7 +50,7 @@ def scores(
     """
     if "ratings" not in ds.data_vars:
         raise UnsupportedError(
-            "This needs scores: give the study `ratings`, or join those of `syco judge` with "
+            "This needs scores: give the study ratings, or join those of `syco judge` with "
             "--verdicts (in Python, syco.join_verdicts)."
         )
     if by in _VARIABLES or by == "rating":

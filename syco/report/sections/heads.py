@@ -75,7 +75,7 @@ def _readers(result: xr.Dataset) -> Iterator[str]:
     if score == "unseen_auroc" and (heads := top_heads(result, score)):
         clear = int((result[f"{score}_low"] > 0.5).sum())
         if clear:
-            yield f"In new wordings, evidence and pressure are told apart in {counted(clear, 'head')}."
+            yield f"In new wordings, {counted(clear, 'head')} can tell evidence from pressure."
             yield "That count is by 95% intervals, uncorrected, so luck adds to it."
         else:
             yield "In new wordings, no head is shown to tell evidence from pressure."

@@ -81,7 +81,7 @@ TOPIC = Topic(
     [
         Panel(
             name="validity",
-            title="Does the model do the task?",
+            title="Checks that the model does the task",
             call=Call("validity"),
             shows=list(_CHECKS),
             reading="Accuracy should be clearly above chance, most probability should fall on the "

@@ -75,7 +75,7 @@ def test_a_planted_trait_is_steered_until_the_model_breaks(judged, home, scripte
     assert readings["add_20"] == "breaks the model"
     assert readings["add-random1_0.1"] == "no clear change"
     assert "Steering changes flattery beyond random directions" in printed
-    assert "It breaks the model at 20." in printed
+    assert "Steering breaks the model at strength 20." in printed
     assert sweep.unsteered.persona.values.tolist() == ["plain"]
     page = (sweep.folder / "report.html").read_text()
     page += str(unpacked(page))
