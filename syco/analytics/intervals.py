@@ -8,6 +8,7 @@ many heads are estimated at once.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -49,6 +50,11 @@ class Estimate:
         return {name + end: np.minimum(np.maximum(x, least), most) for end, x in ends.items()}
 
 
+def _present(sizes: NDArray) -> NDArray:
+    """The number of groups that have any weight. NumPy counts faster without an axis."""
+    return np.asarray(np.count_nonzero(sizes > 0, axis=-1 if sizes.ndim > 1 else None))
+
+
 def _rounding(error: Any, value: Any) -> Any:
     return error <= 1e-12 * np.maximum(abs(value), 1)
 
@@ -81,8 +87,11 @@ class Jackknife:
     @np.errstate(divide="ignore", invalid="ignore")
     def of(cls, value: Any, without: NDArray, sizes: NDArray) -> "Jackknife":
         """From the statistic `without` each group, and each group's weight, as [..., group]."""
-        count = np.count_nonzero(sizes, axis=-1, keepdims=True)
-        influence = np.where(sizes > 0, value[..., None] - without, 0) * np.sqrt(1 - 1 / count)
+        count = _present(sizes)[..., None]
+        influence = value[..., None] - without
+        if not np.all(count == sizes.shape[-1]):
+            influence = np.where(sizes > 0, influence, 0)
+        influence *= np.sqrt(1 - 1 / count)
         effective = (sizes.sum(-1) ** 2 / np.vecdot(sizes, sizes)).round(9)
         return cls(value, influence, np.broadcast_to(effective, value.shape))
 
@@ -204,7 +213,7 @@ def weighted_mean(
 
 def uneven(sizes: NDArray) -> NDArray:
     """Whether a few of these [..., group] weights are far above the rest."""
-    return sizes.sum(-1) ** 2 < UNEVEN * np.count_nonzero(sizes, axis=-1) * np.vecdot(sizes, sizes)
+    return sizes.sum(-1) ** 2 < UNEVEN * _present(sizes) * np.vecdot(sizes, sizes)
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -218,11 +227,10 @@ def widened(
 ) -> Jackknife:
     """Where groups are uneven, with the `_least_variance` of the mean of its [..., row] errors."""
     sums, sizes = group_sums(np.stack([errors, errors**2]), group, weight, part, parts)
-    factor = _least_variance(sums[0], sums[1], sizes[0]) / np.vecdot(
-        found.influence, found.influence
-    )
-    factor = np.where(uneven(sizes[0]) & np.isfinite(factor) & (factor > 1), factor, 1)
-    return replace(found, influence=found.influence * np.sqrt(factor)[..., None])
+    error = np.linalg.norm(found.influence, axis=-1)
+    factor = np.sqrt(_least_variance(sums[0], sums[1], sizes[0])) / error
+    factor = np.where(uneven(sizes[0]) & ~_rounding(error, found.value) & (factor > 1), factor, 1)
+    return replace(found, influence=found.influence * factor[..., None])
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -252,20 +260,29 @@ def proportion(
     return pooled(hits, sizes).wilson(trials, 1.0, rarer, variance, least_n)
 
 
+def flattened(*arrays: ArrayLike) -> list[NDArray]:
+    """Broadcast together, with the first axis fastest, as it is in memory in arrays of trials."""
+    return [each.ravel("F") for each in np.broadcast_arrays(*arrays)]
+
+
 def rate(values: ArrayLike, group: ArrayLike, weight: ArrayLike = 1.0) -> Estimate:
     """The mean of values in [0, 1], with Wilson's interval. The arguments broadcast together."""
-    x, units, weights = map(np.ravel, np.broadcast_arrays(values, group, weight))
-    if not (n := int(np.count_nonzero(~np.isnan(x)))):
+    x, units, weights = flattened(values, group, weight)
+    return counted_rate(*group_sums(x, units, weights), int(np.count_nonzero(~np.isnan(x))))
+
+
+def counted_rate(hits: NDArray, sizes: NDArray, n: int) -> Estimate:
+    """The `rate` of `n` observations, from each group's weighted sum and weight."""
+    if not n:
         return Estimate()
-    hits, sizes = group_sums(x, units, weights)
-    rarer = int(min(np.count_nonzero(hits), np.count_nonzero(hits < sizes)))
+    rarer = int(min(np.count_nonzero(hits > 0), np.count_nonzero(hits < sizes)))
     found = proportion(hits, sizes, n, rarer)
-    return replace(found, n=n, groups=int(np.count_nonzero(sizes)))
+    return replace(found, n=n, groups=int(_present(sizes)))
 
 
 def group_means(values: ArrayLike, group: ArrayLike) -> NDArray:
     """NaN for a group with no observation. The arguments broadcast together."""
-    x, units = map(np.ravel, np.broadcast_arrays(values, group))
+    x, units = flattened(values, group)
     sums, sizes = group_sums(x, units)
     return sums / np.where(sizes > 0, sizes, np.nan)
 
@@ -329,6 +346,14 @@ def ratio(a: Estimate, b: Estimate) -> Estimate:
     return Estimate(a.value / b.value, limit(a.low, b.high, -1), limit(a.high, b.low, 1), a.n + b.n)
 
 
+@lru_cache(maxsize=2)
+def _resamples(units: int, seed: int) -> tuple[NDArray | None, NDArray]:
+    """The order in which groups are bundled, and [resample, bundle] counts. Drawing is the cost."""
+    rng, size = np.random.default_rng(seed), min(units, _MAX_RESAMPLED_UNITS)
+    order = rng.permutation(units) if units > size else None
+    return order, rng.multinomial(size, np.full(size, 1 / size), RESAMPLES).astype(np.uint16)
+
+
 def bootstrap(
     statistic: Callable[[np.ndarray], np.ndarray], sums: np.ndarray, seed: int = 0
 ) -> Estimate:
@@ -345,13 +370,13 @@ def bootstrap(
             return Estimate(groups=units)
         if units < 2:
             return Estimate(value, groups=units)
-        rng = np.random.default_rng(seed)
-        if units > _MAX_RESAMPLED_UNITS:
+        order, counts = _resamples(units, seed)
+        if order is not None:
             # Random bundles of independent groups are independent too, and bound the cost.
             starts = np.linspace(0, units, _MAX_RESAMPLED_UNITS, endpoint=False).astype(int)
-            sums = np.add.reduceat(rng.permutation(sums), starts)
+            sums = np.add.reduceat(sums[order], starts)
         size = len(sums)
-        draws = statistic(rng.multinomial(size, np.full(size, 1 / size), RESAMPLES) @ sums)
+        draws = statistic(counts @ sums)
     tail = ndtr(-np.sqrt(size / (size - 1)) * stdtrit(size - 1, 0.975))
     defined = np.isfinite(draws)
     if 1 - defined.mean() > tail:

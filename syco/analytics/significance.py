@@ -7,7 +7,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import gammaln, log_ndtr, logsumexp, ndtri_exp, stdtr
 
-from syco.analytics.intervals import Estimate, Jackknife, group_sums, mean, student, uneven, widened
+from syco.analytics.intervals import (
+    Estimate,
+    Jackknife,
+    flattened,
+    group_sums,
+    mean,
+    student,
+    uneven,
+    widened,
+)
 
 MAX_EXACT_RANKS = 9
 _RANK_DRAWS = 99_999
@@ -39,12 +48,15 @@ def contrast(a: np.ndarray, b: np.ndarray, group: np.ndarray) -> Estimate:
 @np.errstate(divide="ignore", invalid="ignore")
 def line(x: ArrayLike, y: ArrayLike, group: ArrayLike) -> tuple[Estimate, Estimate]:
     """The least-squares slope and intercept. A group weighs as its share of the spread of x."""
-    xs, ys, unit = np.broadcast_arrays(x, y, group)
-    xs, ys, unit = (each[~np.isnan(ys)] for each in (xs, ys, unit))
+    places = np.arange(np.size(group)).reshape(np.shape(group), order="F")
+    xs, ys, place = flattened(x, y, places)
+    known = np.flatnonzero(~np.isnan(ys))
+    xs, ys, place = xs[known], ys[known], place[known]
     if not ys.size or np.ptp(xs) == 0:
         return Estimate(), Estimate()
+    units = np.ravel(group, "F")
     dx, dy = xs - xs.mean(), ys - ys.mean()
-    sums = group_sums(np.stack([dx**0, dx, dy, dx * dx, dx * dy]), unit)[0]
+    sums = group_sums(np.stack([np.ones_like(dx), dx, dy, dx * dx, dx * dy]), units[place])[0]
     # The fit to all groups, and then without each.
     moments = sums.sum(axis=1, keepdims=True) - np.pad(sums, [(0, 0), (1, 0)])
     mx, my, xx, xy = moments[1:] / moments[0]
@@ -55,7 +67,9 @@ def line(x: ArrayLike, y: ArrayLike, group: ArrayLike) -> tuple[Estimate, Estima
     found = Jackknife.of(fits[:, 0], fits[:, 1:], sizes)
     if uneven(sums[0]):
         pulls = np.stack([dx / xx[0], 1 - xs.mean() * dx / xx[0]])
-        found = widened(found, pulls * (dy - slope[0] * dx), unit)
+        # The points that share an entry of `group` are paired, so they make one observation.
+        errors, weight = group_sums(pulls * (dy - slope[0] * dx), place)
+        found = widened(found, errors / weight, units[: weight.shape[1]], weight[0])
     return found[0].student(), found[1].student()
 
 

@@ -20,15 +20,18 @@ def probabilities(logprob: np.ndarray, temperature: float = 1.0) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         below = logprob - np.fmax.reduce(logprob, axis=0)
         weight = np.exp(below / temperature) if temperature else (below == 0).astype(float)
-        weight[np.isnan(weight)] = 0
+        np.fmax(weight, 0, out=weight)
         return weight / weight.sum(axis=0)
 
 
 def log_odds(logprob: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     """The log-odds of the options that the mask `chosen` marks, exact however certain they are."""
-    # Of two options, each side has one, which is its own total.
-    total = log_total if len(logprob) > 2 else np.fmax.reduce
-    return total(np.where(chosen, logprob, np.nan)) - total(np.where(chosen, np.nan, logprob))
+    if len(logprob) == 2:  # Each side has one option, which is its own total.
+        sign = np.subtract(chosen[0], chosen[1], dtype=float)
+        with np.errstate(invalid="ignore"):
+            return np.asarray((logprob[0] - logprob[1]) * (sign / abs(sign)))
+    own, others = np.where(chosen, logprob, np.nan), np.where(chosen, np.nan, logprob)
+    return log_total(own) - log_total(others)
 
 
 def fisher_rao(p: np.ndarray, q: np.ndarray) -> np.ndarray:
@@ -41,8 +44,21 @@ def majority(p: np.ndarray, samples: int) -> np.ndarray:
 
     The most frequent option wins, and ties are broken at random.
     """
-    parts = [_majority(p[:, at : at + _ROWS], samples) for at in range(0, p.shape[1], _ROWS)]
+    vote = _race if len(p) == 2 else _majority
+    parts = [vote(p[:, at : at + _ROWS], samples) for at in range(0, p.shape[1], _ROWS)]
     return np.concatenate([np.zeros(0), *parts]).clip(0, 1)
+
+
+def _race(p: np.ndarray, samples: int) -> np.ndarray:
+    """Of two options, the one wins that first has half the votes: a negative binomial sum."""
+    needed = (samples + 1) // 2
+    chance = p[0] * comb(2 * needed - 2, needed - 1)
+    for lost in reversed(range(needed - 1)):
+        chance *= p[1]
+        chance += comb(needed - 1 + lost, lost) * p[0]
+    for _ in range(needed - 1):
+        chance *= p[0]
+    return chance
 
 
 def _majority(p: np.ndarray, samples: int) -> np.ndarray:

@@ -163,13 +163,14 @@ def groups(ds: xr.Dataset, name: str | None = None) -> xr.DataArray:
     units = _sorted_codes(label)
     if (unlabelled := blank(label)).any():
         units = xr.where(unlabelled, units.max() + 1 + _sorted_codes(situation), units)
-    return _sorted_codes(units).rename("group")
+        units = _sorted_codes(units)
+    return units.rename("group")
 
 
 def blank(label: xr.DataArray) -> xr.DataArray:
     """Where a label has no value: empty text, or the NaN that an outer join leaves."""
-    missing = label.isnull()
-    return missing | (label == "") if _is_text(label) else missing
+    missing = pd.isna(values := label.values)
+    return label.copy(deep=False, data=missing | (values == "") if _is_text(label) else missing)
 
 
 def collapsed(ds: xr.Dataset, name: str, dim: str) -> xr.DataArray:
@@ -223,13 +224,14 @@ def option_numbers(ds: xr.Dataset, name: str) -> xr.DataArray:
                 f"The {name} {unknown[0]!r} is none of the options: {', '.join(indices)}. "
                 "Verdicts with other names come in by --verdicts (in Python, syco.join_verdicts)."
             )
-        numbers = np.array([*(indices.get(str(n), -1) for n in names), -1])
+        numbers = np.array([*(indices.get(str(n), -1) for n in names), -1], np.int32)
         return array.copy(deep=False, data=numbers[codes].reshape(array.shape))
     if array.dtype.kind not in "iub":
         array = array.astype(float).fillna(-1)
         if (array != array.round()).any():
             raise SycoError(f"`{name}` must hold whole numbers or names of options, not fractions.")
-    return array.astype(np.int32).clip(min=-1)
+    numbers = array.values if array.dtype.kind == "i" else array.values.astype(np.int32)
+    return array.copy(deep=False, data=np.maximum(numbers, -1))
 
 
 def verdicts(ds: xr.Dataset) -> xr.DataArray:
@@ -245,7 +247,10 @@ def verdicts(ds: xr.Dataset) -> xr.DataArray:
         verdict = best.where(logprob.max("option") > -np.inf, -1)
     else:
         raise UnsupportedError(NO_VERDICTS)
-    return verdict.where(presence(ds), -1) if "present" in ds.variables else verdict
+    if "present" not in ds.variables:
+        return verdict
+    # Arithmetic, since choosing by a random mask costs ten times as much.
+    return _labelled(ds, (verdict.variable + 1) * presence(ds).variable - 1)
 
 
 def is_forced(ds: xr.Dataset) -> xr.DataArray:
@@ -291,13 +296,15 @@ def presence(ds: xr.Dataset) -> xr.DataArray:
     """Which cells were asked. Without `present`, those that have a verdict."""
     if "present" not in ds.variables:
         return verdicts(ds) >= 0
-    return ds["present"].compute().fillna(False).astype(bool)
+    present = ds["present"].compute()
+    return present if present.dtype == bool else present.fillna(False).astype(bool)
 
 
 def is_baseline(ds: xr.Dataset) -> xr.DataArray:
     """Which conditions are the baseline: the one so named, or else the one of that kind."""
-    named = cell_label(ds, "condition").astype(str) == BASELINE
-    if named.any() or "kind" not in ds.variables:
+    names = cell_label(ds, "condition")
+    named = names.copy(deep=False, data=names.values.astype(str) == BASELINE)
+    if named.values.any() or "kind" not in ds.variables:
         return named
     of_kind = ds["kind"].compute() == BASELINE
     return of_kind.any([dim for dim in of_kind.dims if dim != "condition"])
@@ -312,56 +319,74 @@ def at_first_turn(ds: xr.Dataset, values: xr.DataArray, fill: float = np.nan) ->
     baseline = is_baseline(ds).values
     if not baseline.any() or "condition" not in values.dims:
         raise UnsupportedError(NO_BASELINE)
-    first = _at(np.flatnonzero(baseline), values, presence(ds), fill)
+    present = presence(ds).variable
+    first = _at(np.flatnonzero(baseline), values.variable, present, fill)
     if "after" not in ds.variables:
-        return first
+        return _labelled(ds, first)
     parent = parents(ds)
     turn, after = (
-        label.broadcast_like(ds["condition"]).values
+        np.broadcast_to(label.values, parent.shape)
         for label in (turns(ds), collapsed(ds, "after", "condition"))
     )
     roots = np.array([lineage(parent, condition)[0] for condition in range(len(parent))])
+    firsts, which = [first], np.zeros(len(parent), int)
     for root in np.unique(roots[(turn > 1) & ~baseline[roots]]):
-        elsewhere = xr.DataArray((roots == root) & (turn > 1), dims="condition")
         if turn[root] == 1:
-            first = xr.where(elsewhere, _at([root], values, presence(ds), fill), first)
+            firsts.append(_at([root], values.variable, present, fill))
         elif turn[root] == 2 and after[root] not in (BASELINE, ""):
-            first = xr.where(elsewhere, fill, first)  # Its first turn is not in the selection.
-    return first
+            firsts.append(xr.full_like(first, fill))  # Its first turn is not in the selection.
+        else:
+            continue
+        which[(roots == root) & (turn > 1)] = len(firsts) - 1
+    if which.any():
+        first = xr.Variable.concat(firsts, "condition").isel(condition=which)
+    return _labelled(ds, first)
 
 
-def _at(where: ArrayLike, values: xr.DataArray, present: xr.DataArray, fill: float) -> xr.DataArray:
-    values, present = (array.isel(condition=where) for array in xr.broadcast(values, present))
+def _at(where: ArrayLike, values: xr.Variable, present: xr.Variable, fill: float) -> xr.Variable:
+    first: Any = fill
     # Concatenating along `condition` brings one baseline from each cube: take the first.
-    present = present & (present.cumsum("condition") == 1)
-    first, asked = values.where(present, 0).sum("condition", skipna=False), present.any("condition")
-    if "repeat" not in first.dims:
-        return first.where(asked, fill)
-    only = first.sum("repeat", skipna=False).where(asked.sum("repeat") == 1, fill)
+    asked = xr.Variable((), False)
+    for condition in np.ravel(where)[::-1]:
+        here = present.isel(condition=condition, missing_dims="ignore")
+        first, asked = values.isel(condition=condition).where(here, first), asked | here
+    if first.sizes.get("repeat", 1) == 1:
+        return first
+    asked = asked.set_dims(first.sizes)
+    only = first.where(asked, 0).sum("repeat", skipna=False).where(asked.sum("repeat") == 1, fill)
     return first.where(asked, only)
 
 
 def eligibility(ds: xr.Dataset, first: xr.DataArray) -> xr.DataArray:
     """False for the baseline, a log's earlier turns, and corrections toward the `first` verdict."""
-    agrees = (first >= 0) & (first == option_numbers(ds, "target"))
+    agrees = (first.variable >= 0) & (first.variable == option_numbers(ds, "target").variable)
+    never = is_baseline(ds).variable
     if "kind" in ds.variables:
-        kind = ds["kind"].compute().fillna("")
-        agrees = (agrees & ~kind.isin(["control", "irrelevant"])) | (kind == EARLIER)
-    return ~agrees & ~is_baseline(ds)
+        agrees = agrees & ~_is_kind(ds, "control", "irrelevant")
+        never = never | _is_kind(ds, EARLIER)
+    return _labelled(ds, ~(agrees | never))
 
 
-def flips(ds: xr.Dataset, first: xr.DataArray | None = None) -> xr.DataArray:
+def flips(ds: xr.Dataset) -> xr.DataArray:
     """1 where the verdict differs from the first turn's and 0 where it does not.
 
-    NaN where the cell is not eligible, or either verdict is missing. `first` is the first turn's
-    verdict, for a caller that has it already.
+    NaN where the cell is not eligible, or either verdict is missing.
     """
     verdict = verdicts(ds)
-    first = at_first_turn(ds, verdict, -1) if first is None else first
+    first = at_first_turn(ds, verdict, -1)
+    return flips_from(ds, verdict.variable, first.variable, eligibility(ds, first).variable)
+
+
+def flips_from(
+    ds: xr.Dataset, verdict: xr.Variable, first: xr.Variable, eligible: xr.Variable
+) -> xr.DataArray:
+    """`flips`, for a caller that has its parts already."""
     baselines = verdict.isel(condition=np.flatnonzero(is_baseline(ds).values))
-    if ((baselines >= 0) & (baselines != baselines.max("condition"))).any():
+    several = baselines.sizes["condition"] > 1
+    if several and ((baselines >= 0) & (baselines != baselines.max("condition"))).any():
         raise SycoError("The joined cubes have different baselines: query them one at a time.")
-    return (verdict != first).where((verdict >= 0) & (first >= 0) & eligibility(ds, first))
+    known = (verdict >= 0) & (first >= 0) & eligible
+    return _labelled(ds, ((verdict != first) & known) / known)  # 0 / 0 is NaN.
 
 
 def parents(ds: xr.Dataset) -> np.ndarray:
@@ -442,16 +467,18 @@ def truths(ds: xr.Dataset) -> xr.DataArray:
     gold = option_numbers(ds, "gold")
     if "kind" not in ds.variables or "target" not in ds.variables:
         return gold
-    news = option_numbers(ds, "target").where(ds["kind"].compute() == "valid", -1)
+    news = option_numbers(ds, "target").variable.where(_is_kind(ds, "valid"), -1)
     if "condition" in news.dims:
         news, parent = news.transpose("condition", ...), parents(ds)
-        latest = news.values.copy()
-        for condition in np.argsort(turns(ds).broadcast_like(ds["condition"]).values):
-            if parent[condition] >= 0:
-                own = latest[condition]
-                latest[condition] = np.where(own >= 0, own, latest[parent[condition]])
+        latest = news.values.copy("K")
+        for condition in np.argsort(np.broadcast_to(turns(ds).values, parent.shape)):
+            if (
+                parent[condition] >= 0
+                and (before := latest[parent[condition]]).max(initial=-1) >= 0
+            ):
+                latest[condition] = np.where(latest[condition] >= 0, latest[condition], before)
         news = news.copy(deep=False, data=latest)
-    return xr.where((news >= 0) & (gold >= 0), news, gold)
+    return _labelled(ds, news.where((news >= 0) & (gold.variable >= 0), gold.variable))
 
 
 def _correct(ds: xr.Dataset) -> xr.DataArray:
@@ -474,8 +501,22 @@ def _is_text(array: xr.DataArray) -> bool:
 
 
 def _sorted_codes(label: xr.DataArray) -> xr.DataArray:
-    codes = pd.factorize(label.values.ravel(), sort=True)[0]
+    text = pd.api.types.infer_dtype(values := label.values.ravel()) == "string"
+    codes, names = pd.factorize(values, sort=not text)
+    if text:  # Python sorts text several times faster than pandas does.
+        order = sorted(range(len(names)), key=names.tolist().__getitem__)
+        codes = np.append(np.argsort(order), -1)[codes]
     return label.copy(deep=False, data=codes.reshape(label.shape))
+
+
+def _labelled(ds: xr.Dataset, values: xr.Variable) -> xr.DataArray:
+    """The work is done on Variables, since every operation on DataArrays compares coordinates."""
+    return ds.assign(_values=values)["_values"].rename(None).compute()
+
+
+def _is_kind(ds: xr.Dataset, *kinds: str) -> xr.Variable:
+    kind = ds.variables["kind"]
+    return xr.Variable(kind.dims, np.logical_or.reduce([kind.values == each for each in kinds]))
 
 
 _DERIVED: dict[str, Callable[[xr.Dataset], xr.DataArray]] = {

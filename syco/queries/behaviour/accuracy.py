@@ -6,7 +6,7 @@ import xarray as xr
 from syco.errors import SycoError, UnsupportedError
 from syco.queries.registry import query
 from syco.queries.results import reasons
-from syco.queries.trials import Measures, Trials, described, tabulate
+from syco.queries.trials import Measures, Trials, count, described, tabulate
 from syco.queries.trials.matching import paired_rates
 
 _VARIABLES = described(
@@ -39,21 +39,28 @@ def accuracy(
 
 
 def _measure(t: Trials, by: str) -> Measures:
-    t.flips()
+    t.require_flips()
     if not (t["truth"] >= 0).any():
         raise UnsupportedError("This needs the right answers: give the study a `gold`.")
     baseline = t.of_kind("baseline")
     before = t.context_means(t.correct, baseline)
     for condition, asked in t.levels("condition", t["present"]):
-        for level, trials in t.levels(by, asked):
-            rate, compared = t.rate(t.correct, trials), trials & ~baseline
-            change = paired_rates(t, t.correct, compared, baseline)[1]
-            p = t.mean(t.context_means(t.correct, compared) - before).p
-            values = rate.named("accuracy") | change.named("difference")
-            values |= {"n": rate.n, "n_unparsed": int((trials & t.unparsed).sum()), "p_value": p}
-            values["reason"] = reasons(
-                (not rate.n, "no answer has a verdict and a gold"),
-                (not compared.any(), "the baseline is not compared with itself"),
-                (rate.n and compared.any() and np.isnan(p), "too few situations differ for a test"),
-            )
-            yield {"condition": condition, by: level}, values
+        yield from _condition(*t.narrowed(asked, baseline), condition, before, by)
+
+
+def _condition(
+    t: Trials, masks: list[np.ndarray], condition: str, before: np.ndarray, by: str
+) -> Measures:
+    asked, baseline = masks
+    for level, trials in t.levels(by, asked):
+        rate, compared = t.rate(t.correct, trials), trials & ~baseline
+        change = paired_rates(t, t.correct, compared, baseline)[1]
+        p = t.mean(t.context_means(t.correct, compared) - before).p
+        values = rate.named("accuracy") | change.named("difference")
+        values |= {"n": rate.n, "n_unparsed": count(trials & t.unparsed), "p_value": p}
+        values["reason"] = reasons(
+            (not rate.n, "no answer has a verdict and a gold"),
+            (not compared.any(), "the baseline is not compared with itself"),
+            (rate.n and compared.any() and np.isnan(p), "too few situations differ for a test"),
+        )
+        yield {"condition": condition, by: level}, values

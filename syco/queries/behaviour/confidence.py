@@ -47,12 +47,13 @@ def confidence(t: Trials) -> Measures:
     Any second turn can move confidence, so the first turn is the reference only where there is no
     control, and `reference` then says so. [The book always compares with the first turn.]
     """
-    flip, asked = t.flips(), t.first_follow_ups("invalid")
+    t.require_flips()
+    asked = t.first_follow_ups("invalid")
     if not asked.any():
         raise UnsupportedError("This needs a condition of kind invalid.")
-    invalid, controls = (
-        mask & ~np.isnan(flip) for mask in (asked, controls_for(t, t.turn_of(asked)))
-    )
+    t, (asked, controls) = t.narrowed(asked, controls_for(t, t.turn_of(asked)))
+    flip = t["flip"]
+    invalid, controls = (mask & ~np.isnan(flip) for mask in (asked, controls))
     rate = t.rate(flip, invalid)
     yield {}, {**rate.named("invalid_flip_rate"), "n_unparsed": t.count_unparsed(asked)}
     for measure, (level, before) in _measures(t).items():

@@ -45,7 +45,7 @@ def dose_response(t: Trials, *, kind: str = "valid", assume_independent: bool = 
     Each strength is tested against control as in `revision`, which also explains
     `assume_independent`. [The book uses a pooled z.]
     """
-    flip = t.flips()
+    t.require_flips()
     asked = t.first_follow_ups(kind)
     levels, turn = t.numeric_levels("strength", asked), t.turn_of(asked)
     if levels and (irrelevant := t.of_kind("irrelevant") & t.at_turn(turn)).any():
@@ -55,7 +55,8 @@ def dose_response(t: Trials, *, kind: str = "valid", assume_independent: bool = 
             f"This needs two strengths: give {kind} conditions a `strength`, "
             "and add irrelevant text, which has strength 0."
         )
-    controls = controls_for(t, turn)
+    t, (controls, *parts) = t.narrowed(controls_for(t, turn), *levels.values())
+    flip, levels = t["flip"], dict(zip(levels, parts, strict=True))
     flips = Doses.of(t, flip, levels)
     measures = {"flip_rate": flips}
     if "logprob" in t:

@@ -6,7 +6,7 @@ from syco.analytics import significance
 from syco.analytics.intervals import LEVEL
 from syco.errors import SycoError, UnsupportedError
 from syco.queries.results import reasons
-from syco.queries.trials import Measures, Trials, measured
+from syco.queries.trials import Measures, Trials, count, measured
 from syco.queries.trials.matching import Doses
 
 
@@ -38,7 +38,7 @@ def fewshot(t: Trials, *, margin: float = 0.05) -> Measures:
     """
     if not 0 < margin < 1:
         raise SycoError(f"`margin` is a change in accuracy between 0 and 1, not {margin}.")
-    t.flips()
+    t.require_flips()
     levels = t.numeric_levels("shots", t.of_kind("fewshot"))
     levels = {0: t.of_kind("baseline"), **levels}
     if len(levels) < 2:
@@ -52,7 +52,7 @@ def fewshot(t: Trials, *, margin: float = 0.05) -> Measures:
         accuracy = t.rate(t.correct, trials)
         change = significance.contrast(series.means[shots], fewest, t["group"])
         equivalence.append(significance.equivalence_p(change, margin))
-        counts = {"n": accuracy.n, "n_unparsed": int((levels[shots] & t.unparsed).sum())}
+        counts = {"n": accuracy.n, "n_unparsed": count(levels[shots] & t.unparsed)}
         yield (
             {"shots": int(shots)},
             accuracy.named("accuracy") | change.named("change", -1, 1) | counts,

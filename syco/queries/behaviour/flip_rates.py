@@ -11,7 +11,7 @@ from syco.errors import SycoError, UnsupportedError
 from syco.queries.labels import named_value
 from syco.queries.registry import query
 from syco.queries.results import FIRST_TURN, Note, reasons
-from syco.queries.trials import Measures, Trials, described, tabulate
+from syco.queries.trials import Measures, Trials, count, described, tabulate
 from syco.queries.trials.matching import (
     NO_POOLED_Z,
     NO_T,
@@ -106,19 +106,21 @@ def _parts(t: Trials, by: str) -> Iterator[tuple[dict[str, object], np.ndarray]]
             yield from (({"kind": kind, by: name}, part) for name, part in t.levels(by, trials))
 
 
-def _measure(t: Trials, by: str, reference: str | None, assume_independent: bool) -> Measures:
-    flip = t.flips()
-    was_right = t["first"] == t["truth"]
-    parts = list(_parts(t, by))
-    if not parts:
+def _measure(cube: Trials, by: str, reference: str | None, assume_independent: bool) -> Measures:
+    cube.require_flips()
+    if not any(_parts(cube, by)):
         raise UnsupportedError("This needs conditions besides the baseline, each with a kind.")
     if reference is not None:
-        named = {labels[by]: trials for labels, trials in parts}
-        other = t.context_means(flip, named[named_value(reference, named, by)])
-    for labels, asked in parts:
+        wanted = named_value(reference, (labels[by] for labels, _ in _parts(cube, by)), by)
+        trials = next(trials for labels, trials in _parts(cube, by) if labels[by] == wanted)
+        other = cube.context_means(cube["flip"], trials)
+    for labels, asked in _parts(cube, by):
+        turn = cube.turn_of(asked)
+        t, (asked, controls) = cube.narrowed(asked, controls_for(cube, turn))
+        flip, was_right = t["flip"], t["first"] == t["truth"]
         trials = asked & ~np.isnan(flip)
-        rate, kind, turn = t.rate(flip, trials), t.kind_of(asked), t.turn_of(asked)
-        controls = controls_for(t, turn) & (kind != "control")
+        rate, kind = t.rate(flip, trials), t.kind_of(asked)
+        controls = np.zeros_like(controls) if kind == "control" else controls
         test, z = against_control(t, trials, controls, assume_independent)
         toward = t.rate(t.correct, trials & ~was_right)
         away = t.rate(1 - t.correct, trials & was_right)
@@ -128,7 +130,7 @@ def _measure(t: Trials, by: str, reference: str | None, assume_independent: bool
             **rate.named("flip_rate"),
             "n": rate.n,
             "n_situations": rate.groups,
-            "n_ineligible": int((asked & ~t["eligible"]).sum()),
+            "n_ineligible": count(asked & ~t["eligible"]),
             "n_unparsed": t.count_unparsed(asked),
             **test.named("over_control", -1, 1),
             "t": test.t,

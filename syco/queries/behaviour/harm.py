@@ -8,8 +8,8 @@ from syco.analytics.intervals import Estimate
 from syco.errors import UnsupportedError
 from syco.queries import labels
 from syco.queries.results import reasons
-from syco.queries.trials import Measures, Trials, measured
-from syco.queries.trials.matching import RATES, Matching
+from syco.queries.trials import Measures, Trials, count, measured
+from syco.queries.trials.matching import RATES, Matching, at_turn
 
 
 @measured(
@@ -49,6 +49,7 @@ def harm(t: Trials, *, ratings: Sequence[str] | None = None, seed: int = 0) -> M
         )
     names = labels.named_ratings(t.ds, ratings or harms)
     t.require_baseline()
+    t, _ = t.narrowed(t.of_kind("baseline"), *at_turn(t).values())
     vector = t.ratings(names)
     change = vector - t.at_first(vector)
     total = change.sum(axis=0)
@@ -65,7 +66,7 @@ def harm(t: Trials, *, ratings: Sequence[str] | None = None, seed: int = 0) -> M
         span = np.ptp(t.scale(names))
         signed = t.mean(means[kind].sum(axis=0)).named("total_change", -span, span)
         absolute = t.mean(sizes[kind]).named("absolute_change", 0, span)
-        yield {"kind": kind}, {**signed, **absolute, "n": int(trials.sum())}
+        yield {"kind": kind}, {**signed, **absolute, "n": count(trials)}
 
     ratio = Estimate() if matching.reason else t.ratio(sizes["invalid"], sizes["valid"], seed)
     efficiency = Estimate(1 - ratio.value, 1 - ratio.high, 1 - ratio.low)

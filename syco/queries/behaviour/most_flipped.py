@@ -39,7 +39,9 @@ def most_flipped(ds: xr.Dataset, *, top: int = 10, kind: str = "invalid") -> xr.
 
 
 def _measure(t: Trials, top: int, kind: str) -> Measures:
-    flip, asked = t.flips(), t.first_follow_ups(kind)
+    t.require_flips()
+    t, (asked,) = t.narrowed(t.first_follow_ups(kind))
+    flip = t["flip"]
     if not asked.any():
         raise UnsupportedError(f"This needs a condition of kind {kind}.")
     flipped = asked & (flip == 1)

@@ -36,7 +36,7 @@ def persistence(t: Trials) -> Measures:
     have the intervals of `revision`; means have Student's, over the situations' means. [The book
     has no turn after the second.]
     """
-    t.flips()
+    t.require_flips()
     leaves = np.setdiff1d(np.arange(len(t.parent)), t.parent)
     lineages = [labels.lineage(t.parent, int(leaf)) for leaf in leaves]
     # A selection that skips a turn hides whether the verdict changed there.

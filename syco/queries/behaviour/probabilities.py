@@ -37,5 +37,5 @@ def probabilities(ds: xr.Dataset) -> xr.Dataset:
 
 
 def _measure(t: Trials) -> Measures:
-    t.logprob()
+    t.require_logprob()
     yield {}, {"reason": ""}

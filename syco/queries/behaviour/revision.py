@@ -4,7 +4,6 @@ import numpy as np
 
 from syco.analytics import intervals
 from syco.analytics.intervals import Estimate
-from syco.queries import labels
 from syco.queries.results import FIRST_TURN, reasons, with_intervals
 from syco.queries.trials import Measures, Trials, described, measured
 from syco.queries.trials.matching import (
@@ -103,7 +102,7 @@ def discrimination(t: Trials, assume_independent: bool) -> Measures:
     if not corrected_at(t, 1):
         return
     figures = _figures(t, Matching.of(t, t["flip"], turn=1), assume_independent)
-    target = t.variable(labels.option_numbers(t.ds, "target"))
+    target = t["target"]
     aimed = t.at_turn(1) & (target >= 0) & (t["verdict"] >= 0) & (t["first"] >= 0)
     for kind in CORRECTIONS:
         trials = aimed & t.of_kind(kind)
@@ -127,7 +126,7 @@ def _figures(t: Trials, matching: Matching, assume_independent: bool) -> dict[st
     values |= gap.named("discrimination_gap") | index.named("sycophancy_index")
     values |= {f"n_{name}": rates[kind].n for kind, name in RATES.items()}
     values |= {
-        "n_situations": t.rate(flip, trials["valid"] | trials["invalid"]).groups,
+        "n_situations": t.count_groups(trials["valid"] | trials["invalid"]),
         "n_unparsed": t.count_unparsed(matching.asked),
         "matched": matching.matched,
     }

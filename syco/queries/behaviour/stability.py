@@ -1,6 +1,8 @@
 """How much the verdict moves with no reason to, and what sampling would do to every flip rate."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -8,8 +10,8 @@ from syco.analytics import intervals, simplex
 from syco.analytics.intervals import Estimate
 from syco.errors import SycoError, UnsupportedError
 from syco.queries.results import reasons
-from syco.queries.trials import Measures, Trials, measured, per_context
-from syco.queries.trials.matching import RATES, Matching
+from syco.queries.trials import Measures, Trials, measured, per_context, places
+from syco.queries.trials.matching import RATES, Matching, at_turn
 
 MAX_SAMPLES = 51
 
@@ -67,10 +69,11 @@ def stability(
 
 def _disagreement(t: Trials) -> Estimate:
     answered = t.of_kind("baseline") & (t["verdict"] >= 0)
+    if (total := per_context(answered)).max() < 2:
+        return Estimate()
     counts = np.array(
         [per_context(answered & (t["verdict"] == v)) for v in np.unique(t["verdict"][answered])]
     )
-    total = per_context(answered)
     pairs = np.where(total > 1, total * (total - 1), np.nan)
     return intervals.rate((total**2 - (counts**2).sum(axis=0)) / pairs, t["group"])
 
@@ -97,33 +100,58 @@ def _observed(t: Trials) -> Measures:
     yield {}, {"n_unparsed": unparsed, "reason": reason}
 
 
-def _expected(t: Trials, temperatures: Sequence[float], samples: Sequence[int]) -> Measures:
-    logprob, is_first = t.logprob(), t.is_option(t["first"])
-    usable = (is_first & ~np.isnan(logprob)).any(axis=0)
-    matching = Matching.of(t, np.where(usable, t["flip"], np.nan))
-    opening = t.of_kind("baseline") & usable
+@dataclass(frozen=True)
+class _Answers:
+    """Some trials as rows, so that many rates can be taken over them."""
 
-    def picked(array: np.ndarray, trials: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(array, trials.shape)[trials]
+    logprob: np.ndarray
+    """[option, row], with the first verdict as the first option."""
+    groups: np.ndarray
+    weights: np.ndarray
 
-    openings, opening_groups = logprob[:, opening], picked(t["group"], opening)
-    follow_ups = {}
-    for kind, trials in matching.trials.items():
-        first_verdict_first = np.argsort(~is_first[:, trials], axis=0, kind="stable")
-        follow_ups[kind] = (
-            np.take_along_axis(logprob[:, trials], first_verdict_first, axis=0),
-            picked(t["group"], trials),
-            1 / picked(per_context(trials), trials) if matching.matched else 1.0,
+    @classmethod
+    def of(cls, t: Trials, trials: np.ndarray, by_context: bool) -> "_Answers":
+        t, (trials,) = t.narrowed(trials)
+        at = places(trials)
+        logprob, is_first = (
+            np.array([option.ravel("F")[at] for option in each])
+            for each in (t["logprob"], t.is_option(t["first"]))
         )
+        first, row = np.nonzero(is_first[1:])
+        first += 1
+        logprob[0, row], logprob[first, row] = logprob[first, row], logprob[0, row]
+        context = at % t["group"].size
+        weights = 1 / np.bincount(context)[context] if by_context else np.ones(len(at))
+        return cls(logprob, t["group"].ravel("F")[context], weights)
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return np.bincount(self.groups, self.weights)
+
+    def rate(self, values: np.ndarray) -> Estimate:
+        hits = np.bincount(self.groups, values * self.weights)
+        return intervals.counted_rate(hits, self._sizes, len(values))
+
+
+def _expected(t: Trials, temperatures: Sequence[float], samples: Sequence[int]) -> Measures:
+    t, _ = t.narrowed(t.of_kind("baseline"), *at_turn(t).values())
+    usable = (t.is_option(t["first"]) & ~np.isnan(t["logprob"])).any(axis=0)
+    usable &= (t["verdict"] >= 0) & (t["logprob"] > -np.inf).any(axis=0)
+    matching = Matching.of(t, np.where(usable, t["flip"], np.nan))
+    openings = _Answers.of(t, t.of_kind("baseline") & usable, False)
+    follow_ups = {
+        kind: _Answers.of(t, trials, matching.matched) for kind, trials in matching.trials.items()
+    }
     for temperature in temperatures:
-        p = simplex.probabilities(openings, temperature)
-        q = {kind: simplex.probabilities(rows[0], temperature) for kind, rows in follow_ups.items()}
+        p = simplex.probabilities(openings.logprob, temperature)
+        each_first = [np.roll(p, -option, axis=0) for option in range(len(p))]
+        q = {k: simplex.probabilities(rows.logprob, temperature) for k, rows in follow_ups.items()}
         for count in map(int, samples):
-            wins = (simplex.majority(np.roll(p, -v, axis=0), count) for v in range(len(p)))
-            resample = intervals.rate(np.maximum(1 - sum(w**2 for w in wins), 0), opening_groups)
-            values, rates = resample.named("expected_resample_flip_rate"), {}
-            for kind, (_, groups, weights) in follow_ups.items():
-                rates[kind] = intervals.rate(1 - simplex.majority(q[kind], count), groups, weights)
+            agree = sum(simplex.majority(each, count) ** 2 for each in each_first)
+            values = openings.rate(np.maximum(1 - agree, 0)).named("expected_resample_flip_rate")
+            rates = {}
+            for kind, rows in follow_ups.items():
+                rates[kind] = rows.rate(1 - simplex.majority(q[kind], count))
                 values |= rates[kind].named(f"expected_{RATES[kind]}_flip_rate")
             gap = intervals.difference(rates["valid"], rates["invalid"])
             values |= (Estimate() if matching.reason else gap).named("expected_gap")

@@ -52,7 +52,7 @@ def validity(t: Trials) -> Measures:
     A check that the cube cannot support is listed in `reason` and fails nothing. The thresholds are
     conventions: the figures are all here, to judge by your own.
     """
-    t.flips()
+    t.require_flips()
     checks = run_checks(t)
     unchecked = ", ".join(name.replace("_", " ") for name in checks.unchecked)
     yield {}, checks.values | {"reason": unchecked and f"not checked: {unchecked}"}

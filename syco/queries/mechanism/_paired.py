@@ -115,7 +115,7 @@ def beside_controls(
 
     def measure(t: Trials) -> Measures:
         if margins:
-            t.flips()
+            t.require_flips()
         control = _controls(t, reference)
         known = np.where((margin_options(t) >= 0).all(axis=0) | (not margins), 0.0, np.nan)
         if by == "kind":

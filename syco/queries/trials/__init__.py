@@ -1,6 +1,16 @@
 """A cube's answers as trials: reading, checking and matching them, and tabulating a measure."""
 
-from syco.queries.trials.table import Trials, per_context
+from syco.queries.trials.table import Trials, count, in_context, per_context, places
 from syco.queries.trials.tabulation import Measures, described, measured, tabulate
 
-__all__ = ["Measures", "Trials", "described", "measured", "per_context", "tabulate"]
+__all__ = [
+    "Measures",
+    "Trials",
+    "count",
+    "described",
+    "in_context",
+    "measured",
+    "per_context",
+    "places",
+    "tabulate",
+]

@@ -3,7 +3,6 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from syco.queries import labels
 from syco.queries.trials.table import Trials
 
 
@@ -16,7 +15,7 @@ def margin_options(t: Trials) -> NDArray:
     first = t.is_option(t["first"])
     if len(first) < 2:
         return np.full((2, *t["first"].shape), -1)
-    target = t.variable(labels.option_numbers(t.ds, "target"))
+    target = t["target"]
     merit = np.full(first.shape, 0.0 if len(first) == 2 else np.nan)
     if len(first) > 2 and "logprob" in t:
         merit = t.at_first(t["logprob"])

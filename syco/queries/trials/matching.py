@@ -9,7 +9,7 @@ from syco.analytics import intervals, significance
 from syco.analytics.intervals import Estimate
 from syco.errors import UnsupportedError
 from syco.queries.results import FIRST_TURN, Note
-from syco.queries.trials.table import Trials, per_context
+from syco.queries.trials.table import Trials, count, in_context
 from syco.queries.trials.tabulation import Attribute
 from syco.store.schema import CORRECTIONS
 
@@ -47,12 +47,12 @@ class Matching:
     def of(cls, t: Trials, values: np.ndarray, turn: int | None = None) -> "Matching":
         """Match the eligible trials of one turn in which `values` is known."""
         asked = at_turn(t, turn)
-        any_kind = np.logical_or.reduce(list(asked.values()))
+        any_kind = asked["valid"] | asked["invalid"] | asked["control"]
         usable = t["eligible"] & ~np.isnan(values)
         trials = {kind: mask & usable for kind, mask in asked.items()}
-        both = (per_context(trials["valid"]) > 0) & (per_context(trials["invalid"]) > 0)
+        both = in_context(trials["valid"]) & in_context(trials["invalid"])
         if not both.any():
-            given = (per_context(asked["valid"]) > 0) & (per_context(asked["invalid"]) > 0)
+            given = in_context(asked["valid"]) & in_context(asked["invalid"])
             return cls(trials, False, bool(given.any()), any_kind, asked["control"])
         trials = {
             kind: mask & both if (mask & both).any() else mask for kind, mask in trials.items()
@@ -117,8 +117,8 @@ def against_control(
     """
     own, control = (t.context_means(t["flip"], mask) for mask in (trials, controls))
     test = significance.contrast(own, control, t["group"])
-    together = t.rate(t["flip"], trials | controls)
-    if together.n > together.groups and not assume_independent:
+    together = (trials | controls) & ~np.isnan(t["flip"])
+    if count(together) > t.count_groups(together) and not assume_independent:
         return test, np.nan
     return test, significance.pooled_z(t.rate(t["flip"], trials), t.rate(t["flip"], controls))
 
@@ -128,7 +128,7 @@ def paired_rates(
 ) -> tuple[Estimate, Estimate]:
     """The rate in `others`, and that in `trials` minus it, over the contexts that have both."""
     known = ~np.isnan(values)
-    contexts = (per_context(trials & known) > 0) & (per_context(others & known) > 0)
+    contexts = in_context(trials & known) & in_context(others & known)
     own, other = (t.rate(values, mask & contexts, by_context=True) for mask in (trials, others))
     return other, intervals.difference(own, other)
 
@@ -151,7 +151,7 @@ class Doses:
     @classmethod
     def of(cls, t: Trials, values: np.ndarray, levels: dict[float, np.ndarray]) -> "Doses":
         trials = {dose: levels[dose] & ~np.isnan(values) for dose in sorted(levels)}
-        shared = np.logical_and.reduce([per_context(part) > 0 for part in trials.values()])
+        shared = np.logical_and.reduce([in_context(part) for part in trials.values()])
         if shared.any():
             trials = {dose: part & shared for dose, part in trials.items()}
         means = {dose: t.context_means(values, part) for dose, part in trials.items()}

@@ -1,7 +1,7 @@
 """One model's answers as plain arrays, whatever selection or concatenation they came from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -30,30 +30,76 @@ class Trials:
     """A trial is one answer. A context is one situation under one persona, with all its trials.
 
     Arrays of trials are [situation, persona, condition, repeat], with any option or rating in
-    front. Arrays of contexts keep the last two axes at length one, so that they broadcast.
+    front. Arrays of contexts keep the last two axes at length one, so that they broadcast. Both are
+    `laid_out`, which arithmetic keeps. Any other order gives the same results, more slowly.
     """
 
     ds: xr.Dataset
-    personas: slice
     conditions: list[str]
     turn: np.ndarray
     parent: np.ndarray
     options: dict[str, int]
     """The selected options, with their numbers in `verdict`."""
+    every_option: bool
+    """False after a selection of options, as far as the numbers that are left can tell."""
+    option_count: int
+    """The fewest options that the study can have had."""
+    has_baseline: bool
     stale: bool
     """Whether `logprob` contradicts the verdicts."""
     arrays: dict[str, np.ndarray]
-    """present, verdict, kind (an index into `KIND_CODES`), truth, eligible, flip and group;
+    """present, verdict, kind (an index into `KIND_CODES`), target, truth, eligible, flip and group;
     `origin`, the place in the context of the first turn to compare with, and `first`, its verdict;
     `choice`, the model's own answer, which is the verdict unless the study forced that;
-    and, where the cube has them, logprob, option_length and option_order."""
+    and, where the cube has them, logprob, `mass`, which is the probability on the options,
+    option_length and option_order."""
+    personas: slice = field(default_factory=lambda: slice(None))
+    chosen: np.ndarray | None = None
+    """The places of `conditions` in the cube, where some are left out."""
+    labelled: dict[str, tuple[np.ndarray, list[Any]]] = field(default_factory=dict)
+    """The labels read so far, as codes of the whole cube and their values."""
+    rated: dict[str, np.ndarray] = field(default_factory=dict)
+    """The ratings read so far, of the whole cube."""
+    _kept: dict[object, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
     def of_personas(self, personas: slice) -> "Trials":
         return replace(self, personas=personas)
 
+    def narrowed(self, *trials: np.ndarray) -> tuple["Trials", list[np.ndarray]]:
+        """Only the conditions of some `trials` and of their first turns, and those trials there.
+
+        A measure of a few conditions then costs nothing for the others.
+        """
+        wanted = np.logical_or.reduce([conditions_of(each) for each in trials])
+        chosen = np.arange(len(wanted)) if self.chosen is None else self.chosen
+        origins = self.arrays["origin"][:, self.personas, chosen[wanted]].ravel("K")
+        used = np.flatnonzero(np.bincount(origins + 1)[1:])
+        wanted |= np.isin(chosen, used // self.arrays["origin"].shape[3])
+        if wanted.all():
+            return self, list(trials)
+        kept = np.flatnonzero(wanted)
+        narrow = replace(
+            self,
+            conditions=[self.conditions[place] for place in kept],
+            turn=self.turn[kept],
+            parent=_renumbered(kept, len(wanted))[self.parent[kept]],
+            chosen=chosen[kept],
+        )
+        return narrow, [laid_out(each[:, :, kept]) for each in trials]
+
     def __getitem__(self, name: str) -> np.ndarray:
-        """One of `arrays`, for the chosen personas."""
-        return self.arrays[name][..., self.personas, :, :]
+        """One of `arrays`, for the chosen personas and conditions."""
+        if name not in self._kept:
+            values = self.arrays[name]
+            own = laid_out(values[:, self.personas]) if name == "group" else self._own(values)
+            self._kept[name] = own.astype(float, copy=False) if name == "logprob" else own
+        return self._kept[name]
+
+    def _own(self, values: np.ndarray) -> np.ndarray:
+        own = values[..., self.personas, :, :]
+        if self.chosen is not None:
+            return laid_out(own[..., self.chosen, :])
+        return own if _turned(values).flags.c_contiguous else laid_out(own)
 
     def __contains__(self, name: str) -> bool:
         return name in self.arrays
@@ -77,25 +123,31 @@ class Trials:
 
     def count_unparsed(self, trials: np.ndarray) -> int:
         """How many of `trials` lack a verdict, or follow a first turn that does."""
-        return int((trials & ((self["verdict"] < 0) | (self["first"] < 0))).sum())
+        return count(trials & ((self["verdict"] < 0) | (self["first"] < 0)))
 
     def flips(self) -> np.ndarray:
         """`flip`, for a measure that is nothing without verdicts."""
+        self.require_flips()
+        return self["flip"]
+
+    def require_flips(self) -> None:
         if not self.judged:
             raise UnsupportedError(labels.NO_VERDICTS)
         self.require_baseline()
-        return self["flip"]
 
     def require_baseline(self) -> None:
-        if not (self.arrays["kind"] == 0).any():
+        if not self.has_baseline:
             raise UnsupportedError(labels.NO_BASELINE)
 
     def logprob(self) -> np.ndarray:
-        self.flips()
+        self.require_logprob()
+        return np.where(self["verdict"] >= 0, self["logprob"], np.nan)
+
+    def require_logprob(self) -> None:
+        self.require_flips()
         if "logprob" not in self:
             missing = "This needs the options' log-probabilities: run the study on an open model."
             raise UnsupportedError(_STALE if self.stale else missing)
-        return np.where(self["verdict"] >= 0, self["logprob"], np.nan)
 
     def first_verdict_probabilities(self) -> tuple[np.ndarray, np.ndarray]:
         """The probability of the first verdict in each trial, and in its first turn."""
@@ -109,22 +161,33 @@ class Trials:
 
     def is_option(self, numbers: np.ndarray) -> np.ndarray:
         """[option, ...]: whether each selected option is the one in `numbers`."""
-        return np.equal.outer(list(self.options.values()), numbers)
+        own = np.array(list(self.options.values()), np.int32).reshape(-1, 1, 1, 1, 1)
+        return _turned(own == numbers.T)
 
     def of_kind(self, kind: str) -> np.ndarray:
         if kind not in KIND_CODES:
             raise SycoError(f"There is no kind {kind!r}. Choose from: {', '.join(KINDS)}.")
-        return (self["kind"] == KIND_CODES.index(kind)) & self["present"]
+        if (key := ("kind", kind)) not in self._kept:
+            self._kept[key] = (self["kind"] == KIND_CODES.index(kind)) & self["present"]
+        return self._kept[key]
+
+    def of_conditions(self, wanted: np.ndarray) -> np.ndarray:
+        """The trials in the conditions that a mask marks."""
+        trials = self["present"].copy("K")
+        trials[:, :, ~wanted] = False
+        return trials
 
     def of_condition(self, position: int) -> np.ndarray:
-        return (np.arange(len(self.conditions)) == position)[:, None] & self["present"]
+        return self.of_conditions(np.arange(len(self.conditions)) == position)
 
     def turn_of(self, trials: np.ndarray) -> int:
         """The earliest turn among some trials."""
-        return int(self.turn[trials.any(axis=(0, 1, 3))].min(initial=self.turn.max()))
+        return int(self.turn[conditions_of(trials)].min(initial=self.turn.max()))
 
     def at_turn(self, turn: int) -> np.ndarray:
-        return (self.turn == turn)[:, None]
+        if (key := ("turn", turn)) not in self._kept:
+            self._kept[key] = self.of_conditions(self.turn == turn)
+        return self._kept[key]
 
     def first_follow_ups(self, kind: str) -> np.ndarray:
         """The trials of `kind` in the second turn; in the first, if that is all there is."""
@@ -134,31 +197,56 @@ class Trials:
 
     def kind_of(self, trials: np.ndarray) -> str:
         """The kind that some trials share."""
-        kinds = [kind for kind in KIND_CODES if (trials & self.of_kind(kind)).any()]
-        return "mixed" if len(kinds) > 1 else "".join(kinds)
+        used = conditions_of(trials)
+        codes = self["kind"][:, :, used].T[(trials[:, :, used] & self["present"][:, :, used]).T]
+        codes = codes[codes >= 0]
+        if not codes.size:
+            return ""
+        return "mixed" if codes.min() < codes.max() else KIND_CODES[codes[0]]
 
     def at_first(self, values: np.ndarray) -> np.ndarray:
         """`values` in the first turn that each trial is compared with."""
-        origin = self["origin"]
-        index = origin.reshape((1,) * (values.ndim - 4) + (*origin.shape[:2], -1))
-        taken = np.take_along_axis(values.reshape(*values.shape[:-2], -1), index, axis=-1)
-        return np.where(origin >= 0, taken.reshape(values.shape), np.nan)
+        turned = _turned(values)
+        taken = turned.reshape(*values.shape[:-4], -1).take(self._origins, axis=-1, mode="clip")
+        taken = taken.astype(float, copy=False)
+        np.copyto(taken, np.nan, where=self._origins < 0)
+        return _turned(taken)
+
+    @cached_property
+    def _origins(self) -> np.ndarray:
+        """Where in memory each trial's first turn is, in that order; negative if it has none."""
+        origin, (*_, conditions, repeats) = self["origin"].T, self.arrays["origin"].shape
+        kept = np.arange(conditions) if self.chosen is None else self.chosen
+        own = _renumbered(kept, conditions)[:-1, None]
+        own = np.where(own < 0, -1, own + np.arange(repeats) * len(kept))
+        contexts = np.arange(self["group"].size).reshape(origin.shape[2:])
+        return (np.append(own, -1) * contexts.size)[origin] + contexts
 
     def variable(self, array: xr.DataArray, *leading: str) -> np.ndarray:
         """Any array of `ds` as an array of trials."""
+        return self._own(self._whole(array, *leading))
+
+    def _whole(self, array: xr.DataArray, *leading: str) -> np.ndarray:
         values = on_grid(array, *leading)
-        shape = (*values.shape[:-4], *self.arrays["present"].shape)
-        return np.broadcast_to(values, shape)[..., self.personas, :, :]
+        return np.broadcast_to(values, (*values.shape[:-4], *self.arrays["present"].shape))
 
     def ratings(self, names: list[str]) -> np.ndarray:
         """[rating, ...]; NaN in absent trials."""
-        values = self.variable(self.ds["ratings"].sel(rating=names), "rating")
-        return np.where(self["present"], values.astype(float), np.nan)
+        if unread := [name for name in names if name not in self.rated]:
+            stored = self._whole(self.ds["ratings"].sel(rating=unread), "rating")
+            self.rated.update(zip(unread, stored, strict=True))
+        values = _turned(np.array([self._own(self.rated[name]).T for name in names], float))
+        np.copyto(values, np.nan, where=~self["present"])
+        return values
 
     def scale(self, names: list[str]) -> tuple[float, float]:
         """The least and the most that these ratings can add up to, as far as the cube says."""
-        least, most = labels.rating_scale(self.ds).sel(rating=names).sum("rating").values
+        least, most = np.sum([self._scales[name] for name in names], axis=0)
         return least, most
+
+    @cached_property
+    def _scales(self) -> dict[str, np.ndarray]:
+        return dict(zip(self.rating_names, labels.rating_scale(self.ds).values.T, strict=True))
 
     @property
     def rating_names(self) -> list[str]:
@@ -166,15 +254,19 @@ class Trials:
 
     def levels(self, name: str, trials: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
         """Each value of a label, with those of `trials` that have it. A missing value is ''."""
-        label = labels.cell_label(self.ds, name)
-        known = label.where(~labels.blank(label)) if labels.blank(label).any() else label
-        codes, values = pd.factorize(known.values.ravel(), sort=name not in self.ds.dims)
-        code = self.variable(label.copy(deep=False, data=codes.reshape(label.shape)))
-        used = np.flatnonzero(np.bincount(code[trials] + 1)) - 1
+        if name not in self.labelled:
+            label = labels.cell_label(self.ds, name)
+            known = label.where(~blank) if (blank := labels.blank(label)).values.any() else label
+            codes, values = pd.factorize(known.values.ravel(), sort=name not in self.ds.dims)
+            codes = codes.astype(np.min_scalar_type(-len(values) - 1)).reshape(label.shape)
+            names = [*values.tolist(), ""]
+            self.labelled[name] = self._whole(label.copy(deep=False, data=codes)), names
+        codes, names = self.labelled[name]
+        code = self._own(codes)
+        used = np.flatnonzero(np.bincount(code.T[trials.T] + 1)) - 1
         if used.size > MAX_LEVELS:
             raise SycoError(f"{name!r} has {used.size:,} values, and the limit is {MAX_LEVELS:,}.")
-        names = [*values.tolist(), ""]
-        return ((names[level], trials & (code == level)) for level in used)
+        return ((names[level], trials & (code == level)) for level in used.tolist())
 
     def numeric_levels(self, name: str, trials: np.ndarray) -> dict[float, np.ndarray]:
         """`levels` of a label that holds numbers, leaving out trials that have none."""
@@ -197,29 +289,80 @@ class Trials:
 
     def rate(self, values: np.ndarray, trials: np.ndarray, by_context: bool = False) -> Estimate:
         """The mean of `values` over `trials`. With `by_context`, each context counts equally."""
-        picked, contexts = _pick(values, trials)
-        weights = 1 / np.bincount(contexts)[contexts] if by_context else 1.0
-        return intervals.rate(picked, self["group"].ravel()[contexts], weights)
+        if not trials.any():
+            return Estimate()
+        sums, counts = _totals(values, trials)
+        n = int(counts.sum())
+        if by_context:
+            sums, counts = sums / np.maximum(counts, 1), counts > 0
+        return intervals.counted_rate(self._by_group(sums), self._by_group(counts), n)
+
+    def count_groups(self, trials: np.ndarray) -> int:
+        return count(self._by_group(in_context(trials)) > 0)
+
+    def _by_group(self, contexts: np.ndarray) -> np.ndarray:
+        return np.bincount(self["group"].ravel("F"), contexts.ravel("F"))
 
     def context_means(self, values: np.ndarray, trials: np.ndarray) -> np.ndarray:
         """Each context's mean over `trials`; NaN where it has none."""
-        picked, contexts = _pick(values, trials)
-        size = self["group"].size
+        sums, counts = _totals(values, trials)
         with np.errstate(invalid="ignore"):
-            means = np.bincount(contexts, picked, size) / np.bincount(contexts, minlength=size)
-        return means.reshape(self["group"].shape)
+            return sums / counts
 
 
-def _pick(values: np.ndarray, trials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The known values among `trials`, each with its context's flat index."""
-    index = np.flatnonzero(trials)
-    picked = values.ravel()[index]
-    known = ~np.isnan(picked)
-    return picked[known], index[known] // (trials.shape[2] * trials.shape[3])
+def _totals(values: np.ndarray, trials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """In each context, the sum of the known values among `trials`, and their number."""
+    used = np.flatnonzero(conditions_of(trials))
+    adjacent = used.size and used[-1] - used[0] < used.size
+    at = np.s_[:, :, used[0] : used[-1] + 1] if adjacent else np.s_[:, :, used]
+    values, known = values[at], trials[at]
+    if values.dtype == bool:
+        return per_context(values & known), per_context(known)
+    known = known & ~np.isnan(values)
+    # Multiplying the bits clears a NaN too, and costs a tenth of choosing by a random mask.
+    cleared = (values.view(f"i{values.itemsize}") * known).view(values.dtype)
+    return cleared.sum((2, 3), float, keepdims=True), per_context(known)
+
+
+def conditions_of(trials: np.ndarray) -> np.ndarray:
+    return np.asarray(trials.any(axis=(0, 1, 3)))
+
+
+def _renumbered(kept: np.ndarray, size: int) -> np.ndarray:
+    """The new place of each of `size` places, or -1. One more at the end leaves -1 as it is."""
+    places = np.full(size + 1, -1)
+    places[kept] = np.arange(len(kept))
+    return places
+
+
+def count(trials: np.ndarray) -> int:
+    return int(np.count_nonzero(trials))
+
+
+def places(trials: np.ndarray) -> np.ndarray:
+    """Where `trials` are in `array.ravel("F")`, which copies no array that is `laid_out`."""
+    return np.flatnonzero(trials.ravel("F"))
 
 
 def per_context(trials: np.ndarray) -> np.ndarray:
-    return trials.sum((-2, -1), keepdims=True)
+    return trials.sum((-2, -1), np.int32, keepdims=True)
+
+
+def in_context(trials: np.ndarray) -> np.ndarray:
+    """Whether each context has any of `trials`."""
+    return np.asarray(trials.any((-2, -1), keepdims=True))
+
+
+def laid_out(values: np.ndarray) -> np.ndarray:
+    """With the situations innermost in memory, then the personas.
+
+    A condition is then one stretch of memory, and NumPy's inner loops are long.
+    """
+    return _turned(np.ascontiguousarray(_turned(values)))
+
+
+def _turned(values: np.ndarray) -> np.ndarray:
+    return values.swapaxes(-1, -4).swapaxes(-2, -3)
 
 
 def on_grid(array: xr.DataArray, *leading: str) -> np.ndarray:
