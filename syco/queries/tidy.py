@@ -34,13 +34,18 @@ def by_dimensions(result: xr.Dataset) -> Iterator[xr.Dataset]:
 
 def columns(result: xr.Dataset) -> dict[str, np.ndarray]:
     """Labels, then variables, broadcast against each other and flattened."""
+    variables, sizes = _layout(result)
+    return {name: _flat(variable, sizes) for name, variable in variables.items()}
+
+
+def _layout(result: xr.Dataset) -> tuple[dict[str, xr.Variable], dict[Hashable, int]]:
     widest = max(result.data_vars.values(), key=lambda variable: variable.ndim)
     sizes = {**widest.sizes, **result.sizes}
-    variables = {name: result[name].variable for name in (*sizes, *result.coords, *result)}
-    return {
-        str(name): variable.set_dims(sizes).transpose(*sizes).values.ravel()
-        for name, variable in variables.items()
-    }
+    return {str(name): result[name].variable for name in (*sizes, *result.coords, *result)}, sizes
+
+
+def _flat(variable: xr.Variable, sizes: dict[Hashable, int]) -> np.ndarray:
+    return variable.set_dims(sizes).transpose(*sizes).values.ravel()
 
 
 def _widest(result: xr.Dataset) -> list[frozenset[Hashable]]:
@@ -71,21 +76,23 @@ def to_polars(result: xr.Dataset) -> "pl.DataFrame":
     frames = []
     for dims in _widest(result):
         part = result[[name for name in result if set(result[name].dims) <= dims]]
-        frames.append(pl.DataFrame([_series(*column) for column in columns(part).items()]))
+        variables, sizes = _layout(part)
+        frames.append(pl.DataFrame([_series(*each, sizes) for each in variables.items()]))
     if not frames:
         return pl.DataFrame()
     table = pl.concat(frames, how="diagonal_relaxed")
     return table.select(sorted(table.columns, key=lambda name: name in result.data_vars))
 
 
-def _series(name: str, values: np.ndarray) -> "pl.Series":
+def _series(name: str, variable: xr.Variable, sizes: dict[Hashable, int]) -> "pl.Series":
     import polars as pl
 
-    if values.dtype.kind in "OUT":
-        # xarray pads text with NaN where it aligns.
-        items = [item if item == item else None for item in values.tolist()]
-        return pl.Series(name, items, strict=False)
-    return pl.Series(name, values, nan_to_null=True)
+    if variable.dtype.kind not in "OUT":
+        return pl.Series(name, _flat(variable, sizes), nan_to_null=True)
+    # Text is converted before it is repeated. xarray pads it with NaN where it aligns.
+    items = [item if item == item else None for item in variable.values.ravel().tolist()]
+    places = xr.Variable(variable.dims, np.arange(len(items), dtype="u4").reshape(variable.shape))
+    return pl.Series(name, items, strict=False).gather(_flat(places, sizes))
 
 
 def serialise(table: "pl.DataFrame", file_format: FileFormat) -> bytes:
@@ -96,7 +103,10 @@ def serialise(table: "pl.DataFrame", file_format: FileFormat) -> bytes:
     if file_format == "csv":
         formula = r"^(\s*[=+\-@]|[\t\r])"
         names = pl.Series(table.columns, dtype=pl.String).str.replace(formula, "'${1}")
-        table = table.with_columns(pl.col(pl.String).str.replace(formula, "'${1}"))
+        # Most text is labels, which repeat.
+        texts = table.select(pl.col(pl.String))
+        risky = [text.name for text in texts if text.unique().str.contains(formula).any()]
+        table = table.with_columns(table[name].str.replace(formula, "'${1}") for name in risky)
         table.rename(dict(zip(table.columns, names, strict=True))).write_csv(buffer)
     elif file_format == "json":
         table.write_json(buffer)
