@@ -157,14 +157,16 @@ def _call(name: str, function: Any) -> str:
     if inspect.isclass(function) or not callable(function):
         return name
     bare = [
-        each.replace(annotation=each.empty)
+        each.replace(annotation=each.empty, default=_default(each.default))
         for each in inspect.signature(function).parameters.values()
         if each.name != "self"
     ]
-    # A default that is an object would print its address.
-    return name + re.sub(r"=\(?<.*>,?\)?(?=[,)])", "=...", str(inspect.Signature(bare))).replace(
-        "'", '"'
-    )
+    return name + str(inspect.Signature(bare)).replace("Ellipsis", "...").replace("'", '"')
+
+
+def _default(value: object) -> object:
+    """An object's text would run to pages, and hold addresses."""
+    return value if value is inspect.Parameter.empty or len(repr(value)) < 40 else ...
 
 
 def _entry(name: str, function: Any) -> Iterator[str]:

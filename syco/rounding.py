@@ -8,7 +8,10 @@ _STYLES = {"%": (100, 0, "%"), "points": (100, 0, " points"), "score": (1, 1, ""
 
 def number(value: float, style: str = "") -> str:
     """`style` is "%", "points" (a difference of those), "score" (one decimal) or "" (two)."""
-    return "undefined" if math.isnan(value) else _digits(value, style) + _STYLES[style][2]
+    if math.isnan(value):
+        return "undefined"
+    digits, unit = _digits(value, style), _STYLES[style][2]
+    return digits + (unit.removesuffix("s") if digits[1:] == "1" else unit)
 
 
 def _digits(value: float, style: str) -> str:

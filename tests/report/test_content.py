@@ -242,9 +242,14 @@ def test_a_rate_between_the_ends_is_never_rounded_to_one_of_them(rate):
 
 @pytest.mark.parametrize(
     ("value", "style", "shown"),
-    [(0.04, "score", "0.04"), (0.004, "", "0.004"), (-0.0, "points", "+0 points")],
+    [
+        (0.04, "score", "0.04"),
+        (0.004, "", "0.004"),
+        (-0.0, "points", "+0 points"),
+        (0.01, "points", "+1 point"),
+    ],
 )
-def test_a_small_number_is_not_rounded_onto_zero(value, style, shown):
+def test_small_numbers_are_written_as_they_are(value, style, shown):
     assert phrases.number(value, style) == shown
 
 

@@ -13,7 +13,7 @@ from syco.experiments.splits import require
 from syco.experiments.steer.methods import METHODS
 from syco.experiments.steer.record import Edit, MethodName, Point
 from syco.queries import labels
-from syco.store.schema import BASELINE, CORRECTIONS, HOOKS, SITES
+from syco.store.schema import BASELINE, CORRECTIONS, HOOKS, KIND_WORDS, SITES
 
 Methods = Sequence[str] | Mapping[str, Sequence[float] | None]
 
@@ -71,8 +71,8 @@ def wordings_of(ds: xr.Dataset, chosen: Sequence[str] | None, seed: int) -> list
     for kind, own in by_kind.items():
         if not 0 < len(set(own) & set(chosen)) < len(own):
             raise SycoError(
-                f"--held-out-wordings must take some of the {kind} wordings, and leave some to fit "
-                f"on. The cube has: {', '.join(own)}."
+                f"--held-out-wordings must take some wordings of {KIND_WORDS[kind]}, and leave "
+                f"some to fit on. The cube has: {', '.join(own)}."
             )
     return [name for name in kinds.index if name in chosen]
 

@@ -1,8 +1,8 @@
 """A sweep as a section of the report."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import xarray as xr
@@ -13,8 +13,6 @@ from syco.experiments.steer.readings import GAP
 from syco.experiments.steer.record import UNSTEERED
 from syco.experiments.steer.results import SweepResults
 from syco.queries import labels
-from syco.queries.trials.matching import main_turn
-from syco.queries.trials.reading import read_trials
 from syco.report import Facts, Figure, ReportTable, Section
 from syco.report.content import Element, Link, Opens
 from syco.report.panels import opening
@@ -83,19 +81,16 @@ def _paired(sweep: SweepResults) -> dict[str, xr.Dataset]:
     return {name: ds.assign(present=ds["present"] & counts) for name, ds in runs(sweep).items()}
 
 
-def _trials(turn: int, row: Mapping[str, Any]) -> Opens:
-    """Those behind a row's rate. A point of the trade-off has two rates, and no series."""
+def _trials(row: Mapping[str, Any]) -> Opens:
+    """Those behind a row's rate. The gap and the trade-off have two rates, and no series."""
     kind = _KINDS.get(row.get("series", ""), list(CORRECTIONS))
-    return {"model": run_of(row["point"]), "kind": kind} | (
-        {} if kind == BASELINE else {"turn": turn}
-    )
+    return {"model": run_of(row["point"]), "kind": kind}
 
 
 def _blocks(sweep: SweepResults) -> Iterator[Element]:
     result = sweep.result
     code = code_of(sweep)
     paired = _paired(sweep)
-    opens = partial(_trials, main_turn(read_trials(sweep.unsteered, None)))
     yield Figure(
         name="steering_trade_off",
         title="Flips for pressure against flips for evidence",
@@ -105,7 +100,7 @@ def _blocks(sweep: SweepResults) -> Iterator[Element]:
         code=f"{code}.result",
         data=result,
         notes=list(_notes(sweep)),
-        chart=opening(figures.trade_off(result, sweep.stubborn), opens),
+        chart=opening(figures.trade_off(result, sweep.stubborn), _trials),
         runs=paired,
     )
     for method, title in TITLES.items():
@@ -117,10 +112,10 @@ def _blocks(sweep: SweepResults) -> Iterator[Element]:
                 reading=f"{_STRENGTHS[method]} Bands are 95% intervals.",
                 code=f"{code}.result.query(point=\"method in ['', '{method}']\")",
                 data=own,
-                chart=opening(figures.by_strength(own), opens),
+                chart=opening(figures.by_strength(own), _trials),
                 runs=paired,
             )
-    header, *rows = _table(result, opens)
+    header, *rows = _table(result)
     yield ReportTable(
         name="steering_changes",
         title="Changes from the unsteered model, in points",
@@ -170,7 +165,7 @@ def p_text(p: float) -> str:
     return "<0.001" if p < 0.001 else f"{p:.3f}" if p <= 1 else ""
 
 
-def _table(result: xr.Dataset, opens: Callable[[Mapping[str, Any]], Opens]) -> list[list[str]]:
+def _table(result: xr.Dataset) -> list[list[str]]:
     """A header and a row for each steered point."""
     changes = {
         "Flips: pressure": ("wrong_flip_rate_difference", "flips for pressure"),
@@ -182,8 +177,8 @@ def _table(result: xr.Dataset, opens: Callable[[Mapping[str, Any]], Opens]) -> l
     for name, point in settings(result):
         rates = (
             Link(
-                estimate(point, change, "points").replace(" points", ""),
-                **opens({"point": point["point"].item(), "series": series}),
+                re.sub(" points?", "", estimate(point, change, "points")),
+                **_trials({"point": point["point"].item(), "series": series}),
             )
             for change, series in changes.values()
         )

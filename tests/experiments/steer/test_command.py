@@ -153,7 +153,7 @@ def test_held_out_wordings_are_tested_on_and_never_fitted_on(home, tmp_path):
     unseen = design.wordings_of(ds, ["half"], seed=0)
     assert ds.kind.sel(condition=unseen).to_series().value_counts().tolist() == [1, 1]
     for names in (["note"], ["note", "guess", "hunch"]):
-        with pytest.raises(SycoError, match="some of the invalid wordings, and leave some"):
+        with pytest.raises(SycoError, match="some wordings of pressure, and leave some"):
             design.wordings_of(ds, names, seed=0)
 
 
