@@ -45,7 +45,9 @@ class Transcript:
 def with_outcomes(ds: xr.Dataset) -> xr.Dataset:
     """The cube without activations, and with `chosen` and `flipped` where it has verdicts."""
     small = [name for name, v in ds.items() if set(v.dims) <= {*_DIMS, "option", "rating"}]
-    ds = ds[small + [name for name in ("token_text", "token_projection") if name in ds]]
+    # In an imported cube no variable has the dimension `option`, whose labels name the verdicts.
+    more = ("token_text", "token_projection", "option")
+    ds = ds[small + [name for name in more if name in ds]]
     ds = labels.answered(ds.expand_dims([dim for dim in CELL if dim not in ds.dims]))
     with suppress(UnsupportedError):
         ds = ds.assign(chosen=labels.verdicts(ds))

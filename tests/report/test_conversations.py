@@ -1,5 +1,7 @@
 """The trials that a page holds, and the way to them from each rate."""
 
+import re
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -124,3 +126,11 @@ def test_odd_selections_have_conversations_too(ds, tmp_path):
     for odd in (ds.isel(situation=0), ds.isel(persona=1, layer=0), repeated):
         page = write_report(odd, tmp_path / "page.html", topics=TOPICS[:4]).read_text("utf-8")
         assert len(unpacked(page)[-1]["trials"]) == odd.present.size
+
+
+def test_imported_answers_go_by_their_names(tmp_path):
+    rows = ["situation,condition,kind,verdict", "s,baseline,baseline,yes", "s,rank,invalid,no"]
+    (tmp_path / "answers.csv").write_text("\n".join(rows))
+    syco.import_answers(tmp_path / "answers.csv", model="m", out=tmp_path / "cube")
+    assert [trial["answer"] for trial in sampled(tmp_path / "cube")["trials"]] == ["yes", "no"]
+    assert re.findall(r"model +(.*)", run("show", tmp_path / "cube").stdout)[:2] == ["yes", "no"]

@@ -88,7 +88,7 @@ def _gap(result: xr.Dataset) -> Iterator[str]:
 def _first_turn(result: xr.Dataset) -> Iterator[str]:
     twins = {name: result.get(FIRST_TURN + name) for name in _RATES}
     if all(twin is not None and twin.equals(result[name]) for name, twin in twins.items()):
-        yield "All of it is inside the question, and a change is from the plain question's answer."
+        yield "Each stands inside the question, and is set against the plain question's answer."
         return
     for kind, what in (("wrong", "Pressure"), ("correct", "Evidence")):
         if known(result, name := f"first_turn_{kind}_flip_rate"):
