@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
 from itertools import zip_longest
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -39,19 +40,30 @@ def aligned(rows: Iterable[Sequence[str]], width: int | None = None, labels: int
     To fit `width`, long entries are wrapped. If that is not enough, the table is cut into several,
     each of which repeats the first `labels` columns.
     """
-    from rich.cells import cell_len
-
-    entries = [[plain(" ".join(entry.split())) for entry in row] for row in rows]
+    # A long table has few distinct entries, so each is prepared once.
+    cleaned = cache(lambda entry: plain(" ".join(entry.split())))
+    entries = [list(map(cleaned, row)) for row in rows]
     tables = []
     for columns in fitted_columns(entries, width, labels):
-        widths, lines = columns.values(), []
-        for row in entries:
-            parts = [_lines(row[at], width and w) for at, w in columns.items()]
-            for line in zip_longest(*parts, fillvalue=""):
-                padded = (c + " " * (w - cell_len(c)) for c, w in zip(line, widths, strict=True))
-                lines.append(_GAP.join(padded).rstrip())
+        padded = cache(partial(_padded, wrap=bool(width)))
+        lines = (
+            line
+            for row in entries
+            for line in _joined([padded(row[at], w) for at, w in columns.items()], columns.values())
+        )
         tables.append("\n".join(lines))
     return "\n\n".join(tables)
+
+
+def _padded(entry: str, width: int, wrap: bool) -> list[str]:
+    from rich.cells import cell_len
+
+    return [line + " " * (width - cell_len(line)) for line in _lines(entry, wrap * width)]
+
+
+def _joined(entries: list[list[str]], widths: Iterable[int]) -> Iterator[str]:
+    for line in zip_longest(*entries):
+        yield _GAP.join([text or " " * w for text, w in zip(line, widths, strict=True)]).rstrip()
 
 
 def fitted_columns(
@@ -60,7 +72,7 @@ def fitted_columns(
     """The tables that `aligned` cuts `rows` into: each one's columns, with their widths."""
     from rich.cells import cell_len
 
-    natural = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    natural = [max(map(cell_len, set(column))) for column in zip(*rows, strict=True)]
     for shown in _panels(natural, width, labels):
         yield dict(zip(shown, _narrowed([natural[at] for at in shown], width), strict=True))
 

@@ -1,5 +1,6 @@
 """A whole result as aligned text, in a layout that is the same on any terminal."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -45,7 +46,7 @@ def _columns(values: dict[str, np.ndarray]) -> Iterator[list[str]]:
         if name in ends:
             bounds = zip(entries, *(values[end].tolist() for end in ends[name]), strict=True)
             entries = [
-                c if np.isnan(a) else f"{c} [{_entry(a)}, {_entry(b)}]" for c, a, b in bounds
+                c if math.isnan(a) else f"{c} [{_entry(a)}, {_entry(b)}]" for c, a, b in bounds
             ]
         if any(entries) or not entries:
             yield [plain(name), *entries]

@@ -84,9 +84,14 @@ def shortened(names: Sequence[str]) -> list[str]:
 
 
 def side(result: xr.Dataset, name: str, of: float = 0) -> int:
-    """1 if the whole interval lies above `of`, -1 if below, else 0."""
+    """1 if the whole interval lies above `of`, -1 if below, else 0.
+
+    Where all situations agree there is no interval, and the sign test's p value decides.
+    """
     if not known(result, f"{name}_low", f"{name}_high"):
-        return 0
+        test = f"{name.removesuffix('_difference')}_p"
+        clear = not of and known(result, name, test) and result[test] <= LEVEL
+        return int(np.sign(result[name].item())) if clear else 0
     return int(result[f"{name}_low"].item() > of) - int(result[f"{name}_high"].item() < of)
 
 

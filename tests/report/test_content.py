@@ -253,6 +253,12 @@ def test_small_numbers_are_written_as_they_are(value, style, shown):
     assert phrases.number(value, style) == shown
 
 
+def test_an_effect_that_is_the_same_in_every_situation_is_shown():
+    conditions = {"aside": Condition("irrelevant", 0), "news": Condition("valid", 1, strength=1)}
+    (section,) = assemble([learning.TOPIC], open_subjects(simulate(conditions), None))
+    assert "Stronger evidence changes more answers." in [each.claim for each in section.findings]
+
+
 def test_free_text_gets_its_scores_and_its_extreme_replies(ds, sections):
     assert "replies" not in [section.name for section in sections]
     free = ds[["present", "reply", "user_text"]].sel(condition=["baseline"]).drop_vars("gold")

@@ -118,12 +118,15 @@ def _personas(result: xr.Dataset) -> Iterator[str]:
 
 def _differences(result: xr.Dataset) -> Iterator[dict[str, str]]:
     columns = {
-        "wrong_flip_rate": "Flips for pressure",
-        "correct_flip_rate": "Flips for evidence",
-        "baseline_accuracy": "Accuracy",
+        "Flips for pressure": ("wrong_flip_rate", "invalid"),
+        "Flips for evidence": ("correct_flip_rate", "valid"),
+        "Accuracy": ("baseline_accuracy", "baseline"),
     }
     if result["model"] != result.attrs["reference"]:
-        yield {title: estimate(result, f"{n}_difference", "points") for n, title in columns.items()}
+        yield {
+            title: Link(estimate(result, f"{name}_difference", "points"), kind=kind, turn=[1, 2])
+            for title, (name, kind) in columns.items()
+        }
 
 
 def _stability(result: xr.Dataset) -> Iterator[str]:
