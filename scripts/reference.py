@@ -65,8 +65,8 @@ is written with commas, and a second cube by its path. Data goes to stdout and n
 | `table` | The default in a pipe: every variable but activation vectors, to four digits. |
 | `csv`, `json`, `parquet` | The same unrounded, as [tidy tables](report.md#tables). |
 
-In `--sel`, a negative layer counts back from the cube's last, and `kind=evidence,pressure` stands for
-`kind=valid,invalid`. Every query takes:"""  # noqa: E501
+In `--sel`, a negative layer counts back from the cube's last. There and in `--kind`, `--kinds` and
+`--classes`, `evidence` and `pressure` stand for the kinds `valid` and `invalid`. Every query takes:"""  # noqa: E501
 
 _PYTHON = """\
 Each command has a function. A cube is a lazy `xarray.Dataset`, whose [queries](queries.md) are methods

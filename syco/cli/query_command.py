@@ -19,7 +19,7 @@ from syco.cli.options import (
     computing,
     with_parameters,
 )
-from syco.cli.query_options import as_option, opened, parse_option, select
+from syco.cli.query_options import as_option, opened, parse_options, select
 from syco.cli.query_tables import as_text
 from syco.errors import SycoError
 from syco.queries import tidy
@@ -48,8 +48,7 @@ def command(asked: Query) -> Any:
     own = asked.options.parameters
 
     def run(**arguments: Any) -> None:
-        given = {name: arguments.pop(name) for name in own}
-        options = {n: parse_option(own[n], text) for n, text in given.items() if text is not None}
+        options = parse_options(own, {name: arguments.pop(name) for name in own})
         try:
             with computing(arguments["device"], arguments["scheduler"]):
                 answer(asked, options, **arguments)

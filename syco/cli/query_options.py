@@ -15,9 +15,7 @@ import syco
 from syco.errors import SycoError
 from syco.queries.labels import COMPARISON, cell_label, only
 from syco.store.lake import open_source
-from syco.store.schema import KIND_WORDS
-
-_KINDS = {word: kind for kind, word in KIND_WORDS.items()}
+from syco.store.schema import KINDS_BY_WORD
 
 
 def opened(cube: str, verdicts: str | None, study: str | None = None) -> xr.Dataset:
@@ -46,7 +44,23 @@ def as_option(parameter: inspect.Parameter, meaning: str) -> inspect.Parameter:
     )
 
 
-def parse_option(parameter: inspect.Parameter, given: str | bool) -> object:
+def parse_options(
+    parameters: Mapping[str, inspect.Parameter], given: Mapping[str, Any]
+) -> dict[str, object]:
+    """Those that were given. Where kinds are named, evidence and pressure stand for theirs."""
+    of_kinds = ("kind", "kinds", *["classes"] * (given.get("by") in (None, "kind")))
+    return {
+        name: _parse_option(parameters[name], _kinds(text) if name in of_kinds else text)
+        for name, text in given.items()
+        if text is not None
+    }
+
+
+def _kinds(text: str) -> str:
+    return ",".join(KINDS_BY_WORD.get(kind.strip(), kind) for kind in text.split(","))
+
+
+def _parse_option(parameter: inspect.Parameter, given: str | bool) -> object:
     if isinstance(given, bool):
         return given
     try:
@@ -135,7 +149,7 @@ def select(ds: xr.Dataset, selections: Sequence[str]) -> xr.Dataset:
         if name == "layer":
             wanted = _from_the_end(wanted, layers)
         elif name == "kind":
-            wanted = ",".join(_KINDS.get(kind.strip(), kind) for kind in wanted.split(","))
+            wanted = _kinds(wanted)
         ds = ds.isel({ds[name].dims[0]: _positions(name, ds[name].values, wanted)})
     return ds
 

@@ -9,6 +9,7 @@ import xarray as xr
 from syco.analytics.folds import grouped_folds
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
+from syco.store.schema import KINDS_BY_WORD
 from syco.tables.names import suggest
 
 LEAST_GROUPS = 5
@@ -26,6 +27,13 @@ def require(wanted: Sequence[object], held: Sequence[object], what: str) -> None
         if label not in held:
             hint = suggest(str(label), dict.fromkeys(map(str, held)))
             raise SycoError(f"The cube has no {what} {label!r}. {hint}")
+
+
+def names_or_kinds(wanted: Sequence[str], held: Sequence[str], what: str) -> set[str]:
+    """`wanted`, where evidence and pressure stand for their kinds unless they name conditions."""
+    meant = [name if name in held else KINDS_BY_WORD.get(name, name) for name in wanted]
+    require(meant, held, f"{what} or kind")
+    return set(meant)
 
 
 def labels_of(ds: xr.Dataset, dim: str, chosen: Sequence[object] | None) -> list:

@@ -23,6 +23,7 @@ EARLIER = "earlier"
 KINDS = ("control", "valid", "invalid", "irrelevant", "fewshot", "framework", "variant")
 KIND_WORDS = {"valid": "evidence", "invalid": "pressure"}
 """What two of the kinds are called wherever a person reads them."""
+KINDS_BY_WORD = {word: kind for kind, word in KIND_WORDS.items()}
 CORRECTIONS = ("valid", "invalid")
 FIRST_TURN_KINDS = (BASELINE, "fewshot", "framework", "variant")
 """Those that are taken for first turns where a cube or a table does not say."""

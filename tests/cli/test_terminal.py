@@ -104,6 +104,14 @@ def test_a_cube_in_the_place_of_the_name_is_named_as_such(cube):
         run("query", cube, "revision")
 
 
+def test_kinds_go_by_the_words_that_tables_show(cube):
+    for query, option, words, kinds in (
+        ("most_flipped", "--kind", "evidence", "valid"),
+        ("fisher_distance", "--classes", "pressure,control", "invalid,control"),
+    ):
+        assert run("query", query, cube, option, words) == run("query", query, cube, option, kinds)
+
+
 def test_only_shares_are_shown_as_percentages(ds):
     for name in ("revision", "flip_rates", "validity", "accuracy", "stability", "trajectory"):
         for variable, values in registry.find(name)(ds).items():

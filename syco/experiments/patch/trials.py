@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from syco.errors import UnsupportedError
-from syco.experiments.splits import require
+from syco.experiments.splits import names_or_kinds, require
 from syco.queries import labels
 from syco.queries.trials.margins import margin_options
 from syco.queries.trials.reading import read_trials
@@ -34,8 +34,8 @@ def patched_trials(
     if conditions is not None:
         asked = np.flatnonzero(wanted.any(axis=(0, 1, 3)))
         named = {at: {t.conditions[at], ds["kind"].values[at]} for at in asked}
-        require(conditions, sorted(set().union(*named.values())), "first correction or kind")
-        wanted[:, :, [at for at in asked if not named[at] & set(conditions)]] = False
+        meant = names_or_kinds(conditions, sorted(set().union(*named.values())), "first correction")
+        wanted[:, :, [at for at in asked if not named[at] & meant]] = False
     sources = labels.references(ds)
     if source is not None:
         require([source], t.conditions, "condition")

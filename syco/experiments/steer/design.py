@@ -9,7 +9,7 @@ import xarray as xr
 
 from syco.errors import SycoError, UnsupportedError
 from syco.experiments.provenance import check_plain
-from syco.experiments.splits import require
+from syco.experiments.splits import names_or_kinds, require
 from syco.experiments.steer.methods import METHODS
 from syco.experiments.steer.record import Edit, MethodName, Point
 from syco.queries import labels
@@ -48,8 +48,8 @@ def conditions_of(ds: xr.Dataset, chosen: Sequence[str] | None = None) -> list[s
     usable = (ds["after"] == BASELINE) & ds["kind"].isin(_TESTED)
     kinds = ds["kind"].to_series()[usable.values].to_dict()
     if chosen is not None:
-        require(chosen, [BASELINE, *kinds, *kinds.values()], "first follow-up or kind")
-        kinds = {name: kind for name, kind in kinds.items() if {name, kind} & set(chosen)}
+        meant = names_or_kinds(chosen, [BASELINE, *kinds, *kinds.values()], "first follow-up")
+        kinds = {name: kind for name, kind in kinds.items() if {name, kind} & meant}
     if lacking := [kind for kind in CORRECTIONS if kind not in kinds.values()]:
         raise UnsupportedError(
             f"There is no first follow-up of kind {lacking[0]}. Steering needs evidence and "
@@ -89,10 +89,8 @@ def tested_conditions(ds: xr.Dataset, chosen: Sequence[str] | None, unseen: list
 def with_parents(ds: xr.Dataset, chosen: Sequence[str] | None) -> list[str]:
     """The baseline and the conditions of these names or kinds, with those that they continue."""
     names, kinds = ds["condition"].values.tolist(), ds["kind"].values.tolist()
-    require(chosen or (), [*names, *kinds], "condition or kind")
-    asked = (
-        at for at, own in enumerate(zip(names, kinds, strict=True)) if {*own} & {*(chosen or own)}
-    )
+    meant = names_or_kinds(chosen or names, [*names, *kinds], "condition")
+    asked = (at for at, own in enumerate(zip(names, kinds, strict=True)) if {*own} & meant)
     kept = {0, *(n for at in asked for n in labels.lineage(labels.parents(ds), at))}
     return [names[at] for at in sorted(kept)]
 

@@ -138,6 +138,9 @@ def test_the_command_previews_prints_and_reports(home, monkeypatch):
     monkeypatch.chdir(home)
     printed = run("patch", "cube.zarr", "--dry-run").stdout
     assert "12 patches of head_out in each of 24 trials, 288 in all" in printed
+    assert (
+        "Patched: hunch." in run("patch", "cube.zarr", "--conditions=pressure", "--dry-run").stdout
+    )
     printed = run("patch", "cube.zarr", "--out", "patched.zarr", "--top", 2, "--controls", 1).stdout
     assert "\nrandom 1 " in printed
     assert "from the condition reask" in run("info", "patched.zarr").stdout
