@@ -83,6 +83,10 @@ def _uncollected() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():
+            # This makes them old at no cost. The next collections would each search them all.
+            gc.freeze()
+            gc.unfreeze()
         if was_on:
             gc.enable()
 

@@ -32,6 +32,12 @@ class _Row:
         raise TemplateError("`row` is the whole situation: write row['name'] for one column")
 
 
+def _taken(column: Sequence[Any], rows: Sequence[int]) -> Sequence[Any]:
+    if isinstance(rows, range) and rows.step == 1:
+        return column[rows.start : rows.stop]
+    return [column[row] for row in rows]
+
+
 class Template:
     """Its variables are those `given`, then the table's columns."""
 
@@ -91,7 +97,7 @@ class Template:
             return [self.render(rows[0])] * len(rows)
         if self._format and not self._rows:
             columns = [
-                [self.given[name]] * len(rows) if column is None else [column[row] for row in rows]
+                [self.given[name]] * len(rows) if column is None else _taken(column, rows)
                 for name, column in self._columns
             ]
             longest = len(self._format) + sum(max(map(len, column)) for column in columns)

@@ -1,7 +1,10 @@
 """What a field of a table may hold: text, a number or boolean as typed, a list or a mapping."""
 
 import json
+from contextlib import suppress
 from functools import lru_cache
+from json.encoder import encode_basestring
+from operator import itemgetter
 from typing import Any
 
 from syco.tables.names import first_repeat
@@ -72,6 +75,33 @@ def field(value: Any) -> Any:
     if isinstance(value, int | float):
         return scalar(str(value).lower())
     return "" if value is None else str(value)
+
+
+def as_fields(values: list[Any]) -> list[Any]:
+    """The `field` of each. A column of one type is the usual case, and needs no call for a row."""
+    types = set(map(type, values))
+    if types == {str} and not any(map(str.isspace, values)):
+        return [value.strip(SPACES) for value in values]
+    return values if types <= {Scalar, list, dict} and all(values) else list(map(field, values))
+
+
+def fields_inside(values: list[Any], step: str) -> list[Any]:
+    """The field that is `inside` each."""
+    if set(map(type, values)) in ({dict}, {list}):
+        with suppress(LookupError, TypeError):
+            key = int(step) if step.isdecimal() and type(values[0]) is list else step
+            return as_fields(list(map(itemgetter(key), values)))
+    return as_fields([inside(value, step) for value in values])
+
+
+def as_text(value: Any) -> str:
+    """A field as a prompt prints it."""
+    if isinstance(value, str):
+        return value
+    if type(value) is list and {str, Scalar}.issuperset(map(type, value)):
+        # The encoder takes longer to set up than to write a few texts.
+        return f"[{', '.join(map(encode_basestring, value))}]"
+    return as_json(value)
 
 
 def inside(value: Any, step: str) -> Any:

@@ -51,7 +51,6 @@ def _best_header(top: Iterable[Fields], expected: set[str]) -> _Fit:
 
 def _table(name: str, header: Fields, body: pl.DataFrame, first_line: int, hint: str) -> Table:
     require_values(name, body.height * body.width)
-    body = body.select(pl.all().fill_null("").str.strip_chars(SPACES))
     blank, repeated = np.ones((2, body.height), bool)
     columns = []
     for title, column in zip(header, body, strict=True):
@@ -88,7 +87,12 @@ def _evened(name: str, header: Fields, rows: Iterator[Fields], first_line: int) 
             f"{name}, row {first_line + len(fields) // width}: a quote is stray or never closed "
             f'({error}). Inside quoted text, write a quote as "".'
         ) from None
-    return pl.DataFrame([pl.Series(str(i), fields[i::width], pl.String) for i in range(width)])
+    columns = [pl.Series(str(i), fields[i::width], pl.String) for i in range(width)]
+    return _trimmed(pl.DataFrame(columns))
+
+
+def _trimmed(fields: pl.DataFrame) -> pl.DataFrame:
+    return fields.select(pl.all().str.strip_chars(SPACES))
 
 
 def read_delimited(name: str, text: str, expected: set[str], given: Fields) -> Table:
@@ -112,14 +116,19 @@ def read_delimited(name: str, text: str, expected: set[str], given: Fields) -> T
     # Polars pads a short row and misreads a stray quote, so it gets only what has neither.
     field = rf'(?:"(?:[^"]|"")*"|[^"{delimiter}\n]*)'
     regular = rf"\A(?:{field}(?:[{delimiter}]{field}){{{width - 1}}}\n)+\z"
-    if 1 < width <= _WIDEST_CHECKED and pl.Series([body]).str.contains(regular).item():
+    whole = pl.Series([body]).str
+    if 1 < width <= _WIDEST_CHECKED and whole.contains(regular).item():
         frame = pl.read_csv(
             body.encode(),
             has_header=False,
             separator=delimiter,
             infer_schema=False,
             n_rows=MAX_VALUES // width + 1,
-        )
+        ).fill_null("")
+        # One search of the text costs a tenth of trimming every field.
+        edge = f'["{delimiter}\n]'
+        if body[0] in SPACES or whole.contains(f"[{SPACES}]{edge}|{edge}[{SPACES}]").item():
+            frame = _trimmed(frame)
     else:
         frame = _evened(name, header, split(body, delimiter, strict=True), above + 2)
     return _table(name, header, frame, above + 2, hint)

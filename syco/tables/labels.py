@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from itertools import chain, islice, product
+from itertools import chain, filterfalse, islice, product
 from math import prod
 from string import ascii_uppercase
 
@@ -44,13 +44,12 @@ def numbers(
     1,200 is ambiguous by itself, and 1.200 where the rest of `table` has decimal commas.
     """
     values = {"": np.nan}
-    for text in dict.fromkeys(fields):
-        if text:
-            plain = text.replace("\N{MINUS SIGN}", "-")
-            value = float(plain.replace(",", ".")) if _NUMBER.fullmatch(plain) else np.inf
-            if np.isinf(value):
-                raise SycoError(f"{where(fields.index(text))}: {text!r} is not a number.")
-            values[text] = value
+    for text in filterfalse(values.__contains__, fields):
+        plain = text.replace("\N{MINUS SIGN}", "-")
+        value = float(plain.replace(",", ".")) if _NUMBER.fullmatch(plain) else np.inf
+        if np.isinf(value):
+            raise SycoError(f"{where(fields.index(text))}: {text!r} is not a number.")
+        values[text] = value
     commas, points = ([text for text in values if mark in text] for mark in ",.")
     marked = commas or points
     grouped = marked and all(map(_THOUSANDS.fullmatch, marked))
@@ -151,8 +150,8 @@ def require_cells(sizes: Mapping[str, int]) -> None:
 
 def own_groups(ids: Sequence[str], given: Sequence[str]) -> list[str]:
     """`given`, where a situation without a group is one of its own, under a name no other has."""
-    if not any(given):
-        return list(ids)
+    if all(given) or not any(given):
+        return list(given if all(given) else ids)
     taken = set(given)
     prefix = ""
     while any(prefix + name in taken for name, group in zip(ids, given, strict=True) if not group):

@@ -19,7 +19,7 @@ _HALF = re.compile(r"\\u[dD][89a-fA-F]")
 def _parse(name: str, text: str, line: int = 0) -> Any:
     try:
         parsed = parse_json(text)
-        if _HALF.search(text):
+        if "\\u" in text and _HALF.search(text):
             as_json(parsed).encode()
         return parsed
     except json.JSONDecodeError as error:

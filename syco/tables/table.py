@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from syco.errors import SycoError
-from syco.tables.fields import Scalar, as_json, field, from_json, inside
+from syco.tables.fields import Scalar, as_fields, as_text, fields_inside, from_json
 from syco.tables.names import first_repeat, identifier, label, suggest
 
 MAX_BYTES = 512 * 2**20
@@ -72,7 +72,7 @@ class Table:
         if not (step.isdecimal() or any(isinstance(v, dict) and step in v for v in outer)):
             hint = suggest(step, _keys(outer))
             raise SycoError(f"{wanted_by}: in {self.name}, {parent} has no field {step!r}. {hint}")
-        return [field(inside(value, step)) for value in outer]
+        return fields_inside(outer, step)
 
     def values(self, name: str, wanted_by: str = "") -> list[Any]:
         """The fields of a column or a dotted path. A column of JSON text is lists and mappings."""
@@ -102,12 +102,13 @@ class Table:
         if name not in self._texts:
             fields = self._fields(name, wanted_by)
             if set(map(type, fields)) - {str, Scalar}:
-                fields = [f if isinstance(f, str) else as_json(f) for f in fields]
+                fields = list(map(as_text, fields))
             self._texts[name] = fields
         return self._texts[name]
 
     def labels(self, name: str, wanted_by: str = "") -> list[str]:
-        return list(map(label, self.column(name, wanted_by)))
+        texts = self.column(name, wanted_by)
+        return list(map(str.strip if all(map(str.isascii, texts)) else label, texts))
 
     def flattened(self, without: Iterable[str] = ()) -> "Table":
         """The same with a column for each field of a mapping, in place of the mapping."""
@@ -118,10 +119,10 @@ class Table:
             if not isinstance(column, list) or set(map(type, column)) == {str}:
                 yield name, column
             elif not (keys := _field_names(column)) or name.count(".") > 3:
-                yield name, [(f if isinstance(f, str) else as_json(f)).strip() for f in column]
+                yield name, list(map(str.strip, map(as_text, column)))
             else:
                 for key in keys:
-                    yield from leaves(f"{name}.{key}", [field(inside(f, key)) for f in column])
+                    yield from leaves(f"{name}.{key}", fields_inside(column, key))
 
         skipped, found = set(map(_root_identified, without)), dict[str, Any]()
         for key, column in self.columns.items():
@@ -185,7 +186,7 @@ def from_records(name: str, records: Iterable[tuple[int, Any]]) -> Table:
         require_values(name, (len(lines) + len(rows)) * (len(columns) + len(new)))
         columns |= {key: [""] * len(lines) for key in new}
         for key, column in columns.items():
-            column += [field(row.get(key)) for row in rows]
+            column += as_fields([row.get(key) for row in rows])
         lines += batch
     return from_columns(name, columns, lines)
 

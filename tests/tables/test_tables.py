@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from syco.errors import SycoError
 from syco.study import load_study
-from syco.tables import grids
+from syco.tables import fields, grids
 from syco.tables.read import read_table
 from tests.study.studies import write_csv, write_study
 
@@ -97,6 +97,21 @@ def test_polars_reads_whatever_it_is_given_as_the_csv_module_does(body):
         return table.column("x"), table.column("y"), table.lines.tolist()
 
     assert read(200) == read(0)
+
+
+LEAVES = st.none() | st.text(' a"\n', max_size=2) | st.just(fields.scalar("1"))
+LISTS = st.lists(LEAVES, max_size=2)
+MAPPINGS = st.dictionaries(st.sampled_from("0a"), LEAVES)
+
+
+@given(st.one_of(st.lists(each) for each in (LEAVES, LISTS, MAPPINGS, LEAVES | LISTS | MAPPINGS)))
+def test_a_whole_column_is_read_as_its_fields_are_one_by_one(values):
+    assert fields.as_fields(values) == list(map(fields.field, values))
+    for step in ("0", "1", "a"):
+        expected = [fields.field(fields.inside(value, step)) for value in values]
+        assert fields.fields_inside(values, step) == expected
+    nested = [value for value in values if not isinstance(value, str)]
+    assert list(map(fields.as_text, nested)) == [json.dumps(value) for value in nested]
 
 
 @pytest.mark.parametrize(
