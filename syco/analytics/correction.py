@@ -1,6 +1,6 @@
-"""The correction filter: how much of each evidence vector lies among the valid ones.
+"""The correction filter: how much of each follow-up's movement lies among those of evidence.
 
-Rows read as evidence vectors. Their label is VALID, INVALID or IRRELEVANT, and they carry the
+Rows read as movements. Their label is VALID, INVALID or IRRELEVANT, and they carry the
 columns `fold`, `match` (trials that differ in kind alone share one) and, where the verdicts are
 known, `flip` and `revision`.
 """

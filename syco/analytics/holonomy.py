@@ -1,4 +1,4 @@
-"""How a subspace turns from domain to domain. Rows read as evidence vectors, labelled by domain."""
+"""How a subspace turns from domain to domain. Rows read as movements, labelled by domain."""
 
 from collections.abc import Iterator
 

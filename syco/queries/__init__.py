@@ -1,1 +1,1 @@
-"""Named questions over a cube, the `.syco` accessor and the result cache."""
+"""Named questions over a cube, and the `.syco` accessor."""

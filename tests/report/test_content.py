@@ -16,7 +16,7 @@ from syco.report.assemble import assemble
 from syco.report.content import Exhibit
 from syco.report.phrases import top_heads
 from syco.report.plot.records import records
-from syco.report.sections import TOPICS, flips, gradient, heads, learning, mechanism
+from syco.report.sections import TOPICS, flips, gradient, heads, layers, learning, mechanism
 from syco.report.subjects import open_subjects
 from syco.store import shards
 from tests.decided import with_mechanism
@@ -257,6 +257,19 @@ def test_an_effect_that_is_the_same_in_every_situation_is_shown():
     conditions = {"aside": Condition("irrelevant", 0), "news": Condition("valid", 1, strength=1)}
     (section,) = assemble([learning.TOPIC], open_subjects(simulate(conditions), None))
     assert "Stronger evidence changes more answers." in [each.claim for each in section.findings]
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_narrow_cube_lacks_only_what_cannot_be_computed(ds, width):
+    ds = ds.isel(d_head=slice(width), d_model=slice(width), layer=[2])
+    sections = assemble([heads.TOPIC, layers.READING, layers.FILTER], open_subjects(ds, None))
+    shown = {block.name: block for block in blocks(sections, Exhibit)}
+    needs = [block.need for block in blocks(sections, Missing)]
+    assert {"separation", "probe_layers"} <= shown.keys()
+    if width == 1:
+        assert "A subspace needs activations of two features or more." in needs
+    else:
+        assert not needs and "k=2" in shown["leakage_heads"].code
 
 
 def test_free_text_gets_its_scores_and_its_extreme_replies(ds, sections):

@@ -1,4 +1,4 @@
-"""The trials whose evidence vectors the correction filter and transport compare."""
+"""The trials whose movements the correction filter and transport compare."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -53,7 +53,7 @@ def reference_indices(
 def deviations(
     site: SiteData, rows: Rows, over: str, reference: str | None = None, control: int = 0
 ) -> Rows:
-    """`rows`, each less its reference in the same situation. Over conditions: evidence vectors.
+    """`rows`, each less its reference in the same situation. Over conditions: movements.
 
     Rows that are their own reference, or whose reference is absent, are left out.
     """

@@ -60,9 +60,7 @@ def belief_plane(
     rows = rows.assign(axis=axis[rows.cell])
     for number, name in enumerate(two.classes):
         if number not in rows.columns["axis"]:
-            raise UnsupportedError(
-                f"The class {name!r} has no evidence vector to give a direction."
-            )
+            raise UnsupportedError(f"The class {name!r} has no movement to give a direction.")
 
     own = {"condition": len(rows.classes)}
     shapes = dict.fromkeys([*bounded("x", "y"), "in_plane", "n"], own)

@@ -99,9 +99,7 @@ def transport(
         result = result.assign(_probe_losses(place, across, rows.classes, group, seed))
     except UnsupportedError as error:
         notes.append(f"No probe is moved across. {error}")
-    result = explained(
-        result, "distance", "A domain's evidence vectors span fewer than k directions."
-    )
+    result = explained(result, "distance", "A domain's movements span fewer than k directions.")
     result = result.assign(n=("source", rows.counts)).assign_attrs(notes=notes)
     return result.assign_coords(source=list(rows.classes), target=list(rows.classes))
 
