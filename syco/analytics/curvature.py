@@ -5,6 +5,7 @@ features the Hessian is exact. With many it is taken on the leading principal di
 multiple of the identity elsewhere, so that no feature-by-feature matrix is ever formed.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,10 +16,11 @@ from syco.analytics.arrays import (
     double,
     like,
     namespace,
-    pick,
     slices,
     with_diagonal,
 )
+from syco.analytics.products import by_head, dots, weighted_sums
+from syco.analytics.segments import squares, sums_by
 
 DENSE_LIMIT = 512
 """The largest side of a Hessian."""
@@ -40,6 +42,11 @@ class Span:
     """[head, row, rank]: the design's coordinates on the basis."""
     basis: Array = None
     """[head, rank, feature], orthonormal among standardised features; None for the whole space."""
+    scale: Array = None
+    """[head, 1, 1, feature]: what standardises them. It is the same for all fits, as a fit's own
+    would let the leading directions, whose curvature is thousands of times the rest's, leak out."""
+    left: Array = None
+    """[head, row, 1]: each standardised row's squared distance from the basis."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +70,8 @@ class Inverse:
             step = self._solve(slope)
         else:
             slope /= self.scale
-            within = product(slope, self.basis.mT)
-            step = product(self._solve(within) - within * self.outside, self.basis)
+            within = by_head(dots, slope, self.basis)
+            step = by_head(weighted_sums, self._solve(within) - within * self.outside, self.basis)
             step = (step + slope * self.outside) / self.scale
         return xp.concat(
             [step, bias / self.mass - xp.vecdot(self.centre, step)[..., None]], axis=-1
@@ -75,14 +82,7 @@ class Inverse:
             return (slope[..., None, :] @ self.inside)[..., 0, :]
         if self.inside.shape[1] > 1:
             return slope @ self.inside[:, :, 0, ...]
-        return product(slope, self.inside[:, 0, 0, ...])
-
-
-def product(stacked: Array, matrix: Array) -> Array:
-    """[head, fit, output, i] @ [head, i, j] as one product for each head."""
-    xp, (heads, fits, outputs, width) = namespace(stacked), stacked.shape
-    flat = xp.reshape(stacked, (heads, fits * outputs, width))
-    return xp.reshape(flat @ matrix, (heads, fits, outputs, -1))
+        return by_head(weighted_sums, slope, self.inside[:, 0, 0, ...])
 
 
 def span_of(design: Array, variance: Array) -> Span:
@@ -91,11 +91,15 @@ def span_of(design: Array, variance: Array) -> Span:
     if width <= min(DENSE_LIMIT, max(n, 2 * SKETCH_RANK)):
         return Span(design)
     scale = xp.astype(xp.sqrt(variance), design.dtype)
-    # Some of the rows lean towards the leading directions already; one power step follows.
-    some = np.random.default_rng(0).permutation(n)[:SKETCH_RANK]
-    basis = _orthonormal(pick(design, some) / scale)
+    # Sums of random sets of rows lean towards every leading direction; one power step follows.
+    sets = np.random.default_rng(0).permutation(n) % SKETCH_RANK
+    basis = _orthonormal(sums_by(design, sets, min(n, SKETCH_RANK)) / scale)
     basis = _orthonormal((xp.astype(basis, design.dtype) / scale) @ design.mT @ design / scale)
-    return Span(design @ (xp.astype(basis, design.dtype) / scale).mT, basis)
+    rows = design @ (xp.astype(basis, design.dtype) / scale).mT
+    parts = slices(n, Device.of(design).block // (design.shape[0] * width))
+    whole = xp.concat([squares(design[:, some, :] / scale) for some in parts], axis=1)
+    left = xp.clip(whole - squares(rows), 0.0, None)[..., None]
+    return Span(rows, basis, double(scale)[:, None, ...], left)
 
 
 def _orthonormal(rows: Array) -> Array:
@@ -113,22 +117,43 @@ def invert(design: Array, span: Span, weight: Array, variance: Array, ridge: Arr
     """
     xp = namespace(design)
     mass = double(xp.sum(weight, axis=-1, keepdims=True)) + 1e-30
-    centre = double(product(weight, design)) / mass
-    middle = centre if span.basis is None else double(product(weight, span.rows)) / mass
-    squares = _weighted_squares(span.rows, weight)
-    jitter = _JITTER * xp.linalg.diagonal(squares)
-    squares -= (mass * middle)[..., None] * middle[..., None, :]
+    centre = double(by_head(weighted_sums, weight, design)) / mass
+    middle = (
+        centre if span.basis is None else double(by_head(weighted_sums, weight, span.rows)) / mass
+    )
+    hessian = _weighted_squares(span.rows, weight)
+    jitter = _JITTER * xp.linalg.diagonal(hessian)
+    hessian -= (mass * middle)[..., None] * middle[..., None, :]
     if span.basis is None:
-        return Inverse(
-            xp.linalg.inv(with_diagonal(squares, jitter + ridge * variance)), centre, mass
-        )
+        return Inverse(_inverse(with_diagonal(hessian, jitter + ridge * variance)), centre, mass)
     # The typical eigenvalue outside the basis, as the span of the rows sees it.
     width, rank = design.shape[-1], span.rows.shape[-1]
-    left = xp.clip(width - xp.linalg.trace(squares)[..., None] / mass, 0.0, None)
+    left = double(by_head(weighted_sums, weight, span.left)) / mass
     heaviest = double(xp.sum(weight * weight, axis=-1, keepdims=True)) / mass
     outside = 1 / (ridge + left * (mass / (width - rank) + heaviest))
-    inside = xp.linalg.inv(with_diagonal(squares, xp.clip(jitter, 0.0, None) + ridge))
-    return Inverse(inside, centre, mass, span.basis, xp.sqrt(variance), outside)
+    inside = _inverse(with_diagonal(hessian, xp.clip(jitter, 0.0, None) + ridge))
+    return Inverse(inside, centre, mass, span.basis, span.scale, outside)
+
+
+def _inverse(matrix: Array) -> Array:
+    """Of matrices that are positive definite, unless rounding has spoilt one."""
+    if namespace(matrix) is np and matrix.shape[-1] > 64:
+        with suppress(np.linalg.LinAlgError):
+            factor = _inverse_cholesky(matrix)
+            return factor.mT @ factor
+    return namespace(matrix).linalg.inv(matrix)
+
+
+def _inverse_cholesky(matrix: np.ndarray) -> np.ndarray:
+    """By halves, since NumPy's products are ten times as fast as its inverses."""
+    if matrix.shape[-1] < 24:
+        return np.linalg.inv(np.linalg.cholesky(matrix))
+    half, out = matrix.shape[-1] // 2, np.zeros_like(matrix)
+    out[..., :half, :half] = first = _inverse_cholesky(matrix[..., :half, :half])
+    below = matrix[..., half:, :half] @ first.mT
+    out[..., half:, half:] = last = _inverse_cholesky(matrix[..., half:, half:] - below @ below.mT)
+    out[..., half:, :half] = last @ below @ -first
+    return out
 
 
 def _weighted_squares(rows: Array, weight: Array) -> Array:

@@ -14,6 +14,7 @@ from scipy.special import log_softmax
 from syco.analytics import losses
 from syco.analytics.arrays import Array, host, like, namespace, pick, slices
 from syco.analytics.curvature import DENSE_LIMIT, SKETCH_RANK
+from syco.analytics.products import dots
 from syco.analytics.rows import Activations, Rows
 from syco.analytics.scores import MOST_SCORES, Predictions
 from syco.analytics.segments import sums_by
@@ -51,14 +52,14 @@ class LinearModels:
         self, source: Activations, rows: Rows, row: NDArray, fit: NDArray, outputs: slice
     ) -> NDArray:
         units, fits, count, width = self.weights[:, :, outputs].shape
-        weights = source.device.put(self.weights[:, :, outputs].reshape(units, -1, width)).mT
+        weights = source.device.put(self.weights[:, :, outputs].reshape(units, -1, width))
         xp, place = namespace(weights), np.full(len(rows), -1)
         scores = np.empty((units, count, len(row)))
         size = source.device.block * width // (width + fits * count)
         for where, x in source.batches(rows, size=4 * size):
             place[where] = np.arange(len(where))
             tests = np.flatnonzero(place[row] >= 0)
-            every = xp.reshape(x @ weights, (units, -1, count))
+            every = xp.reshape(dots(weights, x).mT, (units, -1, count))
             scores[..., tests] = host(pick(every, place[row[tests]] * fits + fit[tests])).mT
             place[where] = -1
         scores += self.bias[:, :, outputs].mT.take(fit, axis=-1)

@@ -10,8 +10,7 @@ convex and are minimised to convergence, so that start leaves no trace. Products
 activations are.
 """
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -19,7 +18,9 @@ import numpy as np
 
 from syco.analytics import losses
 from syco.analytics.arrays import Array, Device, host, like, namespace, pick, slices
-from syco.analytics.curvature import Inverse, Span, invert, product, span_of
+from syco.analytics.curvature import Inverse, Span, invert, span_of
+from syco.analytics.lbfgs import Memory, dot
+from syco.analytics.products import by_head, dots, weighted_sums
 
 _TOLERANCE = 1e-10
 """Of the squared Newton decrement: twice the distance of the summed loss from its minimum. It grows
@@ -40,7 +41,6 @@ _OVERSHOOT = 0.5
 _SAMPLE = 40
 """Rows for each feature that a first rough fit takes, of many."""
 
-_MEMORY = 8
 _MAX_ROUNDS = 60
 _MAX_HESSIANS = 2**22
 _MAX_CLASSES = 12
@@ -64,9 +64,12 @@ class _Problem:
 
     def residuals(self, weights: Array) -> Iterator[tuple[slice, Array]]:
         narrow = namespace(weights).astype(weights, self.design.dtype)
-        step = max(64, Device.of(weights).block // prod(weights.shape[:-1]))
+        # Both products of a gradient find a part of the design in the cache.
+        heads, _, width = self.design.shape
+        each = max(prod(weights.shape[:-1]), heads * width // 8)
+        step = max(64, Device.of(weights).block // each)
         for rows in slices(self.design.shape[1], step):
-            scores = product(narrow[..., :-1], self.design[:, rows, :].mT)
+            scores = by_head(dots, narrow[..., :-1], self.design[:, rows, :])
             scores += narrow[..., -1:]
             yield rows, self.loss(scores, self.targets[rows], self.train[..., rows])
 
@@ -74,7 +77,7 @@ class _Problem:
         xp = namespace(weights)
         slope, bias = self.ridge * self.variance * weights[..., :-1], 0 * weights[..., -1:]
         for rows, residual in self.residuals(weights):
-            slope += product(residual, self.design[:, rows, :])
+            slope += by_head(weighted_sums, residual, self.design[:, rows, :])
             bias += xp.sum(residual, axis=-1, keepdims=True)
         return _without_common_part(xp.concat([slope, bias], axis=-1))
 
@@ -95,7 +98,7 @@ class _Problem:
         )
         span = Span(design)
         if self.span.basis is not None:
-            span = Span(pick(self.span.rows, heads, 0), pick(self.span.basis, heads, 0))
+            span = Span(*(pick(x, heads, 0) for x in vars(self.span).values()))
         return replace(self, design=design, span=span, variance=variance, ridge=ridge)
 
 
@@ -177,12 +180,11 @@ def _iterate(
     floor = np.minimum(floor, np.maximum(1e-4 * ridge, tolerance))
     gradient = problem.gradient(weights)
     newton = _without_common_part(inverse(gradient))
-    memory: deque = deque(maxlen=_MEMORY)
-    length = scale = xp.ones_like(weights[..., :1, :1])
+    memory, length = Memory(weights), xp.ones_like(weights[..., :1, :1])
     lowest = [np.full(weights.shape[:2], np.inf)]
     while True:
-        direction = _direction(gradient, newton, memory, scale)
-        fall = _dot(gradient, direction)
+        direction = memory.direction(gradient, newton)
+        fall = dot(gradient, direction)
         decrement = np.nan_to_num(host(fall)[..., 0, 0], nan=np.inf)
         lowest.append(np.minimum(lowest[-1], decrement))
         stuck = lowest[-1] >= lowest[max(0, len(lowest) - 4)] / 2
@@ -199,7 +201,7 @@ def _iterate(
         moving = Device.of(weights).put(~done[..., None, None])
         step = direction * xp.where(moving, -length, 0.0)
         reached = problem.gradient(weights + step)
-        rise = -_dot(reached, direction)
+        rise = -dot(reached, direction)
         good = moving & (rise <= _OVERSHOOT * fall)
         shorter = length * xp.clip(fall / (fall + xp.abs(rise) + 1e-300), 0.1, 0.7)
         length = xp.where(good | ~moving, 1.0, shorter)
@@ -207,23 +209,7 @@ def _iterate(
         step, change = step * taken, (reached - gradient) * taken
         weights, gradient = weights + step, gradient + change
         before, newton = newton, _without_common_part(inverse(gradient))
-        bend, turn = _dot(step, change), newton - before
-        spread = _dot(change, turn)
-        useful = (bend > 0) & (spread > 0)
-        scale = xp.where(useful, bend / xp.where(useful, spread, 1.0), scale)
-        memory.append((step, change, turn, 1 / xp.where(useful, bend, xp.inf)))
-
-
-def _direction(gradient: Array, newton: Array, memory: Sequence[tuple], scale: Array) -> Array:
-    """L-BFGS's two loops. `newton` and each `turn` have been preconditioned already."""
-    shares = []
-    for step, change, turn, inverse_bend in reversed(memory):
-        shares.append(inverse_bend * _dot(step, gradient))
-        gradient, newton = gradient - shares[-1] * change, newton - shares[-1] * turn
-    newton = newton * scale
-    for step, change, _, inverse_bend in memory:
-        newton += (shares.pop() - inverse_bend * _dot(change, newton)) * step
-    return newton
+        memory.add(step, change, newton - before)
 
 
 def _without_common_part(x: Array) -> Array:
@@ -241,8 +227,9 @@ def _variances(design: Array, train: np.ndarray) -> np.ndarray:
     mean, square = (device.zeros(heads, len(train), width) for _ in range(2))
     for rows in slices(n, max(128, device.block // (heads * width))):
         x = design[:, rows, :]
-        mean += shares[:, rows] @ x
-        square += shares[:, rows] @ (x * x)
+        part = device.xp.broadcast_to(shares[:, rows], (heads, len(train), x.shape[1]))
+        mean += weighted_sums(part, x)
+        square += weighted_sums(part, x * x)
     square = host(square)
     variance = square - host(mean) ** 2
     # Where the training rows huddle far from the centre, that difference has few digits.
@@ -252,11 +239,3 @@ def _variances(design: Array, train: np.ndarray) -> np.ndarray:
         variance[head, fit, doubtful[head, fit]] = (x - x[0]).var(axis=0, dtype=np.float64)
     usable = np.isfinite(square).all((1, 2)) & square.any((1, 2))
     return np.where(usable[:, None, None], np.where(variance > 0, variance, 1), np.nan)
-
-
-def _dot(a: Array, b: Array) -> Array:
-    """Over outputs and features, which keep length 1."""
-    xp = namespace(a)
-    if a.shape[-2] == 1:
-        return xp.vecdot(a, b)[..., None]
-    return xp.sum(xp.vecdot(a, b), axis=-1)[..., None, None]

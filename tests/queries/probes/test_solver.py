@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from syco.analytics import curvature, losses, solver
+from syco.analytics import curvature, lbfgs, losses, products, solver
 from tests.planted import rotation
 
 
@@ -96,3 +98,51 @@ def test_an_early_layer_of_the_residual_stream():
     wording = np.arange(1200) % 8
     x = rng.standard_normal((4, 200))[wording // 2] + rng.standard_normal((1200, 200)) / 1e3
     np.testing.assert_allclose(*both_scores(x.astype("float32"), wording % 3 % 2), atol=5e-4)
+
+
+def test_a_wide_early_layer_converges_in_few_passes(monkeypatch):
+    """Most variance is in wordings that are easily told apart, and doubtful rows have little."""
+    rng, passes, gradient = np.random.default_rng(0), [], solver._Problem.gradient
+    monkeypatch.setattr(solver._Problem, "gradient", lambda *a: passes.append(1) or gradient(*a))
+    situation, wording = np.divmod(np.arange(400), 10)
+    context = rng.standard_normal((40, 200))[situation] + rng.standard_normal((400, 200)) / 10
+    x = rng.standard_normal((10, 600))[wording] * (wording[:, None] < 5)
+    x += context / np.arange(1, 201) @ rng.standard_normal((200, 600)) / 3
+    np.testing.assert_allclose(*both_scores(x.astype("float32"), wording % 2), atol=5e-4)
+    assert len(passes) < 70
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 40), st.integers(1, 700), st.sampled_from([1, 64, 3000]), st.booleans())
+def test_tiled_products_equal_whole_ones(count, rows, width, strided):
+    rng = np.random.default_rng(count)
+    x = rng.random((rows, 2, width)).transpose(1, 0, 2) if strided else rng.random((2, rows, width))
+    vectors, weights = rng.random((2, count, width)), rng.random((2, count, rows))
+    np.testing.assert_allclose(products.dots(vectors, x), vectors @ x.mT)
+    np.testing.assert_allclose(products.weighted_sums(weights, x), weights @ x)
+
+
+@pytest.mark.parametrize("steps", [1, 5, 20])
+def test_directions_equal_those_of_the_textbook_update(steps):
+    rng = np.random.default_rng(steps)
+    hessian, start = (x.T @ x for x in rng.standard_normal((2, 30, 12)))
+    memory, pairs = lbfgs.Memory(np.zeros((1, 1, 1, 12))), []
+    for number, step in enumerate(rng.standard_normal((steps, 12))):
+        change = hessian @ step * (number % 4 != 3)
+        memory.add(*(x[None, None, None] for x in (step, change, start @ change)))
+        pairs.append((step, change))
+    pairs = [pair for pair in pairs[-lbfgs.MEMORY :] if pair[1].any()]
+    step, change = pairs[-1]
+    inverse = start * (step @ change) / (change @ start @ change)
+    for step, change in pairs:
+        left = np.eye(12) - np.outer(step, change) / (step @ change)
+        inverse = left @ inverse @ left.T + np.outer(step, step) / (step @ change)
+    gradient = rng.standard_normal((1, 1, 1, 12))
+    np.testing.assert_allclose(memory.direction(gradient, gradient @ start), gradient @ inverse)
+
+
+def test_a_hessian_is_inverted_whatever_its_condition():
+    axes = rotation(130, np.random.default_rng(0))
+    for values in (np.geomspace(1, 1e8, 130), np.linspace(-1, 2.5, 130)):
+        matrix = axes.T * values @ axes
+        np.testing.assert_allclose(curvature._inverse(matrix), axes.T / values @ axes, atol=1e-7)
