@@ -51,7 +51,9 @@ def computing(device: str | None, scheduler: str | None) -> Iterator[None]:
     from syco.compute import cluster, devices
 
     try:
-        with dask.config.set({"syco.device": device} if device else {}):
+        # Unless it is told, dask imports `distributed` to look for a client.
+        settings = {} if scheduler else {"scheduler": dask.config.get("scheduler", "threads")}
+        with dask.config.set(settings | ({"syco.device": device} if device else {})):
             devices.setting()
             with cluster.connect(scheduler) if scheduler else nullcontext():
                 yield
