@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from syco.analytics import scores
 from syco.analytics.arrays import host, pick
 from syco.analytics.intervals import Jackknife, weighted_mean
+from syco.analytics.products import dots
 from syco.analytics.revision_operator import fit_operator
 from syco.analytics.rows import Activations, Rows
 from syco.analytics.segments import squares
@@ -64,7 +65,7 @@ def subspaces(source: Activations, rows: Rows, k: int) -> dict[str, NDArray]:
 
 
 def filter_bytes(rows: int, width: int, folds: int) -> int:
-    return 8 * (folds + 3) * width * min(rows, width, WIDEST_GRAM) + 160 * rows
+    return 8 * (2 * folds + 2) * width * min(rows, width, WIDEST_GRAM) + 160 * rows
 
 
 def _fold_subspaces(source: Activations, rows: Rows, k: int, folds: int) -> NDArray:
@@ -78,22 +79,21 @@ def _fold_subspaces(source: Activations, rows: Rows, k: int, folds: int) -> NDAr
         return np.stack(
             [from_dual(pick(pick(products, t), t, 2), pick(x, t), k)[1] for t in others], 1
         )
-    grams = [source.device.zeros(source.units, source.width, source.width) for _ in range(folds)]
+    grams = source.device.zeros(source.units, folds, source.width, source.width)
     for where, x in source.batches(rows):
         for f in range(folds):
-            grams[f] += gram(pick(x, fold[where] == f))
-    total = sum(grams[1:], grams[0])
-    return np.stack([top_eigen(total - own, k)[1] for own in grams], 1)
+            grams[:, f, ...] += gram(pick(x, fold[where] == f))
+    return top_eigen(source.device.xp.sum(grams, axis=1, keepdims=True) - grams, k)[1]
 
 
 def _lengths(source: Activations, rows: Rows, bases: NDArray) -> tuple[NDArray, NDArray]:
     """|E| and |P E| as [unit, row]. Without a subspace, the second is undefined."""
     units, folds, k, width = bases.shape
     bases = np.where(bases.any((-1, -2), keepdims=True), bases, np.nan)
-    axes = source.device.put(bases.reshape(units, -1, width)).mT
+    axes = source.device.put(bases.reshape(units, -1, width))
     whole, passed = np.empty((2, units, len(rows)))
     for where, x in source.batches(rows, size=source.device.block):
-        every = host(x @ axes).reshape(units, -1, folds, k)
+        every = host(dots(axes, x)).mT.reshape(units, -1, folds, k)
         own = every[:, np.arange(len(where)), rows.columns["fold"][where]]
         whole[:, where], passed[:, where] = host(squares(x)), squares(own)
     return np.sqrt(whole), np.sqrt(passed)

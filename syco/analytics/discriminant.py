@@ -1,10 +1,14 @@
 """Sigma^-1 of vectors, under each fold's training covariance."""
 
+from collections.abc import Iterator
+from math import prod
+
 import numpy as np
 
-from syco.analytics.arrays import Array, host, like, with_diagonal
+from syco.analytics.arrays import Array, host, like, namespace, with_diagonal
 from syco.analytics.covariance import Residuals, covariance_bytes, ledoit_wolf
 from syco.analytics.krylov import conjugate_gradients, orthonormal, random_vectors, repeatable
+from syco.analytics.products import by_head, dots, weighted_sums
 from syco.analytics.segments import squares
 from syco.analytics.subspace import is_wide
 
@@ -28,6 +32,16 @@ def solve_bytes(rows: int, width: int, folds: int, vectors: int) -> int:
     return 8 * folds * (rows + width * (4 * (_RANK + _PROBES) + 10 * vectors))
 
 
+def _joined(pieces: Iterator[tuple[int, Array]], size: int) -> Iterator[tuple[int, Array]]:
+    """The rows of each fold, about `size` numbers at a time."""
+    waiting: dict[int, list[Array]] = {}
+    for f, x in pieces:
+        waiting.setdefault(f, []).append(x)
+        if sum(prod(each.shape) for each in waiting[f]) >= size:
+            yield f, namespace(x).concat(waiting.pop(f), axis=1)
+    yield from ((f, namespace(own[0]).concat(own, axis=1)) for f, own in waiting.items())
+
+
 def _matrix_free(residuals: Residuals, v: np.ndarray) -> np.ndarray:
     """By conjugate gradients, preconditioned on the leading principal directions.
 
@@ -38,19 +52,19 @@ def _matrix_free(residuals: Residuals, v: np.ndarray) -> np.ndarray:
     device, xp, (units, folds, count, width) = source.device, source.device.xp, v.shape
     single, lengths = device.dtype(device.single), np.empty((units, len(fold), folds))
     unfilled = [lengths]
-    passes = repeatable(
-        lambda: (
-            (f, xp.astype(x, single))
-            for f, x in residuals.shifted(fold >= 0, unfilled.pop() if unfilled else None)
-        ),
-        8 * units * len(fold) * width <= source.room,
-    )
+
+    def read() -> Iterator[tuple[int, Array]]:
+        for f, x in residuals.shifted(fold >= 0, unfilled.pop() if unfilled else None):
+            yield f, xp.astype(x, single)
+
+    keep = 8 * units * len(fold) * width <= source.room
+    passes = repeatable(lambda: _joined(read(), 4 * device.block) if keep else read(), keep)
 
     def scatter_of_shared(vectors: Array) -> Array:
         """(unit, vector, feature) -> (unit, fold, vector, feature), at the cost of one fold."""
         narrow, parts = xp.astype(vectors, single), [xp.zeros_like(vectors) for _ in range(folds)]
         for f, x in passes():
-            parts[f] += narrow @ x.mT @ x
+            parts[f] += weighted_sums(dots(narrow, x), x)
         each = xp.stack(parts, axis=1)
         return (
             xp.sum(each, axis=1, keepdims=True) - each - vectors[:, None, ...] @ excess.mT @ excess
@@ -61,7 +75,7 @@ def _matrix_free(residuals: Residuals, v: np.ndarray) -> np.ndarray:
         others = like(np.arange(folds).repeat(count)[:, None] != np.arange(folds), narrow)
         total = device.zeros(*narrow.shape)
         for f, x in passes():
-            total += (narrow @ x.mT * others[:, f, None]) @ x
+            total += weighted_sums(dots(narrow, x) * others[:, f, None], x)
         return xp.reshape(total, vectors.shape) - vectors @ excess.mT @ excess
 
     basis = random_vectors(device, units, _RANK, width)
@@ -79,14 +93,14 @@ def _matrix_free(residuals: Residuals, v: np.ndarray) -> np.ndarray:
         like(np.where(usable, weight, 0), image),
     )
 
-    basis = basis[:, None, ...]
-    inside = with_diagonal(weight * (image[..., :_RANK, :] @ basis.mT), ridge[..., 0])
+    inside = with_diagonal(weight * by_head(dots, image[..., :_RANK, :], basis), ridge[..., 0])
     inverse = xp.linalg.inv((inside + inside.mT) / 2)
     outside = xp.max(xp.linalg.diagonal(inverse), axis=-1)[..., None, None]
 
     def precondition(vectors: Array) -> Array:
-        within = vectors @ basis.mT
-        return vectors * outside + (within @ inverse - within * outside) @ basis
+        within = by_head(dots, vectors, basis)
+        along = by_head(weighted_sums, within @ inverse - within * outside, basis)
+        return vectors * outside + along
 
     known = usable & np.isfinite(v)
     solved = conjugate_gradients(

@@ -7,16 +7,20 @@ import numpy as np
 from scipy.special import ndtr
 
 from syco.analytics import scores
-from syco.analytics.arrays import host
-from syco.analytics.covariance import FoldMeans, Residuals
+from syco.analytics.arrays import host, pick
+from syco.analytics.covariance import FoldMeans, Residuals, Stream
 from syco.analytics.discriminant import solve_by_fold
 from syco.analytics.folds import FOLDS
 from syco.analytics.intervals import weighted_mean
 from syco.analytics.means import Centred, training_means
 from syco.analytics.pairs import Pairs, known_mean, over_pairs
 from syco.analytics.permutation import matched_sets
+from syco.analytics.products import dots
 from syco.analytics.rows import Activations, Batch, Rows, Vectors, stream
 from syco.analytics.segments import centred_by, codes, means_by, squares
+
+_KEPT = 1 << 22
+"""Numbers of situations' differences that are held, to save a second pass over their rows."""
 
 
 def distance2(source: Activations, rows: Rows, pairs: Pairs, seed: int) -> dict[str, np.ndarray]:
@@ -63,27 +67,33 @@ def _differences(source: Vectors, rows: Rows, chosen: np.ndarray) -> Iterator[Ba
         yield situations, means_by(means[:, ::2, :] - means[:, 1::2, :], index, len(situations))
 
 
-def _difference_means(source: Activations, rows: Rows) -> tuple[np.ndarray, FoldMeans]:
+def _difference_means(read: Stream, rows: Rows) -> tuple[np.ndarray, FoldMeans]:
     """Each situation's fold, and the folds' means of the differences."""
     fold = rows.columns["fold"][np.unique(rows.pairing, return_index=True)[1]]
-    read = partial(_differences, source, rows)
     return fold, FoldMeans.of(read, np.zeros_like(fold), fold, (FOLDS, 1))
 
 
 def _paired(source: Activations, rows: Rows) -> np.ndarray:
     if not len(rows):
         return np.full(source.units, np.nan)
-    fold, means = _difference_means(source, rows)
-    residuals = Residuals(source, partial(_differences, source, rows), 0 * fold, fold, means)
+    read: Stream = partial(_differences, source, rows)
+    if (count := codes(rows.pairing).max() + 1) * source.units * source.width <= _KEPT:
+        read = partial(_among, list(read(np.ones(count, bool))))
+    fold, means = _difference_means(read, rows)
+    residuals = Residuals(source, read, 0 * fold, fold, means)
     # Sigma is half the covariance of the differences.
     return known_mean((2 * solve_by_fold(residuals, means.train) * means.test).sum(axis=(2, 3)))
 
 
+def _among(batches: list[Batch], chosen: np.ndarray) -> Iterator[Batch]:
+    return ((at[chosen[at]], pick(x, chosen[at])) for at, x in batches if chosen[at].any())
+
+
 def _along(source: Vectors, rows: Rows, fold: np.ndarray, normals: np.ndarray) -> np.ndarray:
     """Each row's product with the (unit, fold, feature) normal that was fitted without it."""
-    scores, axes = np.empty((source.units, len(rows))), source.device.put(normals.mT)
+    scores, axes = np.empty((source.units, len(rows))), source.device.put(normals)
     for where, x in source.batches(rows):
-        scores[:, where] = host(x @ axes)[:, np.arange(len(where)), fold[where]]
+        scores[:, where] = host(dots(axes, x))[:, fold[where], np.arange(len(where))]
     return scores
 
 
@@ -104,7 +114,7 @@ def mean_auroc(source: Activations, rows: Rows, pairs: Pairs, seed: int) -> dict
         if unit is None:
             normals = train[:, :, a] - train[:, :, b]
         else:
-            normals = _difference_means(source, two)[1].train[:, :, 0]
+            normals = _difference_means(partial(_differences, source, two), two)[1].train[:, :, 0]
         along = _along(vectors, two, fold, normals)
         if unit is not None:
             along = centred_by(along[..., None], two.columns["unit"])[..., 0]

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from syco.analytics.arrays import Array, check_interrupt, pick
+from syco.analytics.arrays import Array, check_interrupt
 from syco.analytics.permutation import Shuffle, p_values
 from syco.analytics.rows import Activations, Rows
-from syco.analytics.subspace import angles_between, top_subspace
+from syco.analytics.subspace import angles_between, top_subspaces
 
 
 def compare_domains(source: Activations, rows: Rows, k: int) -> dict[str, NDArray]:
@@ -56,7 +56,7 @@ def holonomy(bases: NDArray) -> NDArray:
 
 def _compare(x: Array, domain: NDArray, domains: int, k: int) -> dict[str, NDArray]:
     check_interrupt()
-    bases = np.stack([top_subspace(pick(x, domain == d), k)[1] for d in range(domains)], 1)
+    bases = top_subspaces(x, domain == np.arange(domains)[:, None], k)
     one, other = np.triu_indices(domains, 1)
     angle = np.zeros((len(bases), domains, domains, k))
     angle[:, one, other] = angle[:, other, one] = angles_between(bases[:, one], bases[:, other])

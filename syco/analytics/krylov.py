@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _MOST_STEPS = 1000
 _MOST_BLOCKS, _KEPT_BLOCKS = 12, 4
+_DEGREE, _MOST_FILTERS, _SPARE = 9, 7, 4
 
 
 def repeatable(read: Callable[[], Iterator[T]], keep: bool) -> Callable[[], Iterable[T]]:
@@ -44,12 +45,12 @@ def leading_eigen(
     image = multiply(basis)
     for step in range(1, _MOST_STEPS):
         check_interrupt()
-        values, turn = np.linalg.eigh(np.nan_to_num(host(basis @ image.mT), posinf=0, neginf=0))
-        values, turn = values[:, ::-1], like(turn.mT[:, ::-1], basis)
+        values, turn = _descending(np.nan_to_num(host(basis @ image.mT), posinf=0, neginf=0))
+        turn = like(turn, basis)
         vectors = turn[:, :size, :] @ basis
         residual = turn[:, :size, :] @ image - like(values[:, :size, None], basis) * vectors
         error = np.sqrt(host(squares(residual)))
-        if not (error[:, :k] > 1e-10 * values[:, :k] + 1e-13 * values[:, :1]).any():
+        if _converged(error[:, :k], values[:, :k]).all():
             break
         if basis.shape[1] >= min(_MOST_BLOCKS * size, width - size):
             basis, image = (turn[:, : _KEPT_BLOCKS * size, :] @ x for x in (basis, image))
@@ -66,12 +67,63 @@ def leading_eigen(
     return values[:, :k], host(vectors)[:, :k]
 
 
+def _converged(error: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each matrix, from the lengths of its eigenvectors' residuals."""
+    return ~(error > 1e-10 * values + 1e-13 * values[:, :1]).any(axis=1)
+
+
+def leading_eigen_of_small(matrices: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The same of many finite, positive semidefinite matrices that are held whole. Past their size,
+    values and vectors are zero.
+
+    Chebyshev-filtered subspace iteration (Zhou and Saad, 2007) is nearly all products, and takes a
+    quarter of the time of a full decomposition. That is left for what does not converge.
+    """
+    count, size, _ = matrices.shape
+    values, vectors, left = np.zeros((count, k)), np.zeros((count, k, size)), np.arange(count)
+    if size >= 6 * (k + _SPARE):
+        block = random_vectors(Device(), count, k + _SPARE, size) @ matrices
+        for _ in range(_MOST_FILTERS):
+            block = orthonormal(block)
+            image = block @ matrices
+            found, turn = _descending(image @ block.mT)
+            block, image = turn @ block, turn @ image
+            residual = image[:, :k] - found[:, :k, None] * block[:, :k]
+            done = _converged(np.sqrt(squares(residual)), found[:, :k])
+            values[left[done]], vectors[left[done]] = found[done, :k], block[done, :k]
+            if done.all():
+                return values, vectors
+            if done.any():
+                left, matrices, block, found = (x[~done] for x in (left, matrices, block, found))
+            block = _filtered(block, matrices, np.maximum(found[:, -1], 1e-13 * abs(found[:, 0])))
+    found, turn = _descending(matrices)
+    values[left, :size], vectors[left, :size] = found[:, :k], turn[:, :k]
+    return values, vectors
+
+
+def _descending(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Eigenvalues from the largest down, and their vectors as rows."""
+    values, vectors = np.linalg.eigh(matrices)
+    return values[:, ::-1], np.ascontiguousarray(vectors.mT[:, ::-1])
+
+
+def _filtered(block: np.ndarray, matrices: np.ndarray, limit: np.ndarray) -> np.ndarray:
+    """`block` times the polynomial that grows fastest past each matrix's `limit`, for how small
+    it stays from zero to there."""
+    twice, diagonal = matrices * (4 / limit[:, None, None]), np.arange(block.shape[-1])
+    twice[:, diagonal, diagonal] -= 2
+    before, block = block, block @ twice / 2
+    for _ in range(_DEGREE - 1):
+        before, block = block, block @ twice - before
+    return block
+
+
 def conjugate_gradients(multiply: LinearMap, precondition: LinearMap, v: Array) -> Array:
-    """The x for which `multiply(x)` is `v`, to four or five digits; NaN if it is not reached."""
+    """The x for which `multiply(x)` is `v`, to about four digits; NaN if it is not reached."""
     xp = namespace(v)
     x, direction = 0 * v, precondition(v)
     size = xp.vecdot(v, direction)[..., None]
-    enough = 1e-9 * size
+    enough = 1e-8 * size
     for _ in range(_MOST_STEPS):
         check_interrupt()
         if not xp.any(moving := size > enough):

@@ -1,11 +1,13 @@
 """Leading subspaces, and the angles between them. A basis is (..., k, feature): rows span it."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 
-from syco.analytics.arrays import Array, Device, host, like, namespace
-from syco.analytics.krylov import leading_eigen, repeatable
+from syco.analytics.arrays import Array, Device, host, like, namespace, pick
+from syco.analytics.krylov import leading_eigen, leading_eigen_of_small, repeatable
+from syco.analytics.products import dots, weighted_sums
 from syco.analytics.rows import Rows, Vectors
 from syco.analytics.segments import squares
 
@@ -30,13 +32,12 @@ def top_eigen(matrix: Array, k: int) -> Eigen:
     *leading, _, size = matrix.shape
     flat = namespace(matrix).reshape(matrix, (int(np.prod(leading)), size, size))
     if size > max(_WIDEST_DENSE, 16 * k):
-        values, vectors = leading_eigen(lambda v: v @ flat, Device.of(flat), flat.shape[0], size, k)
+        multiply = partial(weighted_sums, x=flat)
+        values, vectors = leading_eigen(multiply, Device.of(flat), flat.shape[0], size, k)
     else:
-        flat, found = host(flat), min(k, size)
-        usable = np.isfinite(np.linalg.trace(flat))
-        w, v = np.linalg.eigh(flat if usable.all() else np.where(usable[:, None, None], flat, 0))
-        values, vectors = np.zeros((len(flat), k)), np.zeros((len(flat), k, size))
-        values[:, :found], vectors[:, :found] = w[:, ::-1][:, :k], v.mT[:, ::-1][:, :k]
+        usable = np.isfinite(np.linalg.trace(flat := host(flat)))
+        flat = flat if usable.all() else np.where(usable[:, None, None], flat, 0)
+        values, vectors = leading_eigen_of_small(flat, k)
     return _within_rank(values.reshape(*leading, k), vectors.reshape(*leading, k, size))
 
 
@@ -59,6 +60,13 @@ def top_subspace(x: Array, k: int) -> Eigen:
     if x.shape[-2] >= x.shape[-1]:
         return top_eigen(gram(x), k)
     return from_dual(x @ x.mT, x, k)
+
+
+def top_subspaces(x: Array, masks: np.ndarray, k: int) -> np.ndarray:
+    """(unit, mask, k, feature): the bases of some sets of rows of `x`, which do not overlap."""
+    if x.shape[-1] <= min(_WIDEST_DENSE, masks.sum(axis=1).min()):
+        return top_eigen(namespace(x).stack([gram(pick(x, own)) for own in masks], axis=1), k)[1]
+    return np.stack([top_subspace(pick(x, own), k)[1] for own in masks], axis=1)
 
 
 def from_dual(products: Array, x: Array, k: int) -> Eigen:
@@ -90,8 +98,10 @@ def is_wide(rows: int, width: int, k: int = 1) -> bool:
 def _without_gram(
     passes: Callable[[], Iterable[Array]], device: Device, units: int, width: int, k: int
 ) -> Eigen:
-    found = leading_eigen(lambda v: sum(v @ x.mT @ x for x in passes()), device, units, width, k)
-    return _within_rank(*found)
+    def multiply(vectors: Array) -> Array:
+        return sum(weighted_sums(dots(vectors, x), x) for x in passes())
+
+    return _within_rank(*leading_eigen(multiply, device, units, width, k))
 
 
 def subspace_bytes(rows: int, width: int, k: int) -> int:

@@ -1,13 +1,15 @@
 """The share of variance between classes, under the true labels and permuted ones; silhouettes."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from syco.analytics.arrays import Array, Device, host, like, namespace, pick, slices
+from syco.analytics.arrays import Array, Device, host, namespace, pick, slices
 from syco.analytics.means import Centred
 from syco.analytics.permutation import Shuffle, matched_sets, p_values
+from syco.analytics.products import dots, weighted_sums
 from syco.analytics.rows import Activations, Batch, Rows, stream
 from syco.analytics.segments import centred_by, squares, sums_by
 
@@ -155,28 +157,32 @@ def silhouette(source: Activations, rows: Rows, seed: int) -> dict[str, np.ndarr
     places, parts = zip(*((w[chosen[w]], pick(x, chosen[w])) for w, x in batches), strict=True)
     held = source.device.xp.concat(parts, axis=1)
     label = np.unique(rows.label[np.concatenate(places)], return_inverse=True)[1]
-    return {"silhouette": np.array([_silhouette(held[u, ...], label) for u in range(source.units)])}
+    single = source.device.dtype(source.device.single)
+    each = (_silhouette(held[unit, ...], label, single) for unit in range(source.units))
+    return {"silhouette": np.fromiter(each, float)}
 
 
-def _silhouette(x: Array, label: np.ndarray) -> float:
-    xp, n, counts, length = namespace(x), len(label), np.bincount(label), squares(x)[:, None]
-    if not 1 < len(counts) < n or not float(xp.sum(length)) > 0:
+def _silhouette(x: Array, label: np.ndarray, single: Any) -> float:
+    """Squared distances are small differences of large numbers. Their roots can be `single`."""
+    xp, device, n, counts = namespace(x), Device.of(x), len(label), np.bincount(label)
+    length = squares(x)[:, None]
+    if not 1 < len(counts) < n or not (total := float(xp.sum(length))) > 0:
         return np.nan
     member, own = np.eye(len(counts))[label], np.arange(n)
     # With these two extra columns, one product gives the squared distances.
-    left = xp.concat([-2 * x, length, xp.ones_like(length)], axis=1)
+    left = xp.concat([-2 * x, length, xp.ones_like(length)], axis=1) / total
     right = xp.concat([x, xp.ones_like(length), length], axis=1)
     # NumPy keeps the GIL during a product with fewer than 500 results.
-    classes, step = like(member, x), max(256, Device.of(x).block // n)
-    totals = xp.zeros_like(classes)
+    classes, step = device.put(member.T, single), max(256, device.block // n)
+    totals = device.zeros(*classes.shape)
     for some in slices(n, step):
         size = some.stop - some.start
-        distance = xp.sqrt(xp.abs(left[some, :] @ right[some.start :, :].mT))
-        distance[:, :size] *= 1 - xp.eye(size, dtype=x.dtype, device=x.device)
-        totals[some, :] += distance @ classes[some.start :, :]
+        distance = xp.sqrt(xp.abs(xp.astype(left[some, :] @ right[some.start :, :].mT, single)))
+        distance[:, :size] *= 1 - xp.eye(size, dtype=single, device=x.device)
+        totals[:, some] += dots(classes[:, some.start :], distance)
         if some.stop < n:
-            totals[some.stop :, :] += distance[:, size:].mT @ classes[some, :]
-    sums = host(totals)
+            totals[:, some.stop :] += weighted_sums(classes[:, some], distance[:, size:])
+    sums = host(totals).T
     inside = sums[own, label] / (counts[label] - 1)
     outside = np.where(member > 0, np.inf, sums / counts).min(axis=1)
     return float(np.nan_to_num((outside - inside) / np.maximum(inside, outside)).mean())

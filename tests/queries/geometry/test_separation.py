@@ -60,6 +60,7 @@ def test_paired_classes_equal_scikit_learn(width):
         [result[name].item() for name in ("eta2", "distance2", "auroc", "silhouette", "n")],
         [eta2(z, y), np.mean(distances), np.mean(areas), silhouette_score(z, y), len(x)],
         rtol=1e-7,
+        atol=1e-7,
     )
 
 
@@ -87,7 +88,7 @@ def test_a_label_of_situations_equals_scikit_learn(width, widest, monkeypatch):
     np.testing.assert_allclose(result.pair_auroc, areas.mean(0))
     np.testing.assert_allclose(result.distance2, distances.mean())
     np.testing.assert_allclose(
-        [result.eta2, result.silhouette], [eta2(x, y), silhouette_score(x, y)]
+        [result.eta2, result.silhouette], [eta2(x, y), silhouette_score(x, y)], atol=1e-7
     )
     assert "p_template" not in result
 

@@ -24,6 +24,25 @@ def test_lanczos_finds_known_eigenvectors(seed, decay, rank):
     assert not vectors[1].any()
 
 
+@settings(max_examples=20)
+@given(st.integers(0, 1000), st.sampled_from([5, 48, 128]), st.sampled_from([1e-30, 1, 1e30]))
+def test_small_matrices_of_any_spectrum_give_known_eigenvectors(seed, size, scale):
+    """Flat spectra do not converge, and leave the others to be decomposed whole."""
+    axes, place = rotation(size, np.random.default_rng(seed)), np.arange(1.0, size + 1)
+    values = [
+        (place <= rank) / place**decay for rank in (0, 1, 3, 9, 128) for decay in (0, 1e-4, 1, 8)
+    ]
+    values = np.array([*values, np.where(place > 1, 1e-9 / place, 1)])
+    matrices = axes.T * values[:, None] @ axes
+    found, vectors = subspace.top_eigen(scale * matrices, 4)
+    np.testing.assert_allclose(found / scale, values[:, :4], rtol=1e-9, atol=1e-13)
+    np.testing.assert_allclose(vectors @ matrices, values[:, :4, None] * vectors, atol=1e-9)
+    np.testing.assert_allclose(
+        vectors @ vectors.mT, np.eye(4) * (values[:, :4, None] > 0), atol=1e-9
+    )
+    np.testing.assert_allclose(abs(vectors[-1] @ axes[:4].T), np.eye(4), atol=1e-4)
+
+
 @pytest.mark.parametrize(("situations", "budget"), [(20, "2GB"), (60, "2GB"), (20, "100kB")])
 def test_matrix_free_forms_equal_the_exact_ones(situations, budget, monkeypatch):
     monkeypatch.setenv("SYCO_CACHE_MB", "0")
