@@ -17,6 +17,8 @@ from syco.queries.geometry._rows import names, per_cell, table
 from syco.queries.geometry._site import SiteData
 from syco.store.schema import CORRECTIONS
 
+_MAX_RANK = 100_000
+
 
 def contrast(
     site: SiteData, by: str | None, classes: Sequence[Any] | None, group: str | None
@@ -24,6 +26,11 @@ def contrast(
     """The rows of the classes of `by`; without one, evidence against pressure."""
     if by is None:
         by, classes = "kind", classes or CORRECTIONS
+        if classes is CORRECTIONS and not np.isin(classes, labels.cell_label(site.ds, by)).all():
+            raise UnsupportedError(
+                "This compares evidence with pressure (the kinds valid and invalid), and the cube "
+                "does not have both. Name another label in `by`."
+            )
     rows = table(site, by, classes, group)
     if by == "kind" and set(rows.classes) == set(CORRECTIONS):
         rows = same_depth(site, rows)
@@ -99,6 +106,16 @@ def two_classes(
     if len(rows.classes) != 2:
         raise SycoError(f"This needs two classes, not {len(rows.classes)}: name them in `classes`.")
     return rows
+
+
+def check_rank(k: int, site: SiteData, spare: int = 0) -> None:
+    """A subspace of `k` dimensions must leave `spare` of the site's."""
+    check_count("k", k, _MAX_RANK)
+    if k + spare > site.width:
+        raise UnsupportedError(
+            f"With `k` = {k} this needs {k + spare} features or more, and {site.name} has "
+            f"{site.width}."
+        )
 
 
 def check_count(name: str, value: int, most: int) -> None:

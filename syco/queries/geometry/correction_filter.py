@@ -16,7 +16,7 @@ from syco.analytics.subspace import subspace_bytes
 from syco.errors import UnsupportedError
 from syco.queries import labels
 from syco.queries.geometry._answers import first_verdict_odds
-from syco.queries.geometry._classes import check_count, same_depth
+from syco.queries.geometry._classes import check_rank, same_depth
 from syco.queries.geometry._corrections import corrections, evidence
 from syco.queries.geometry._probing import fold_count
 from syco.queries.geometry._references import condition_kinds
@@ -87,7 +87,7 @@ def correction_filter(
     `valid_subspace` and `invalid_only_subspace` go to `syco.export`.
     """
     place = pick_site(labels.answered(ds), site)
-    check_count("k", k, place.width - 1)
+    check_rank(k, place, spare=1)
     rows = _trials(place, group)
     count = fold_count(replace(rows[rows.label == VALID], classes=("valid",)), folds, "kind")
     rows = rows.assign(fold=rows.folds(count, seed))

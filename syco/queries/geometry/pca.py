@@ -7,7 +7,7 @@ import xarray as xr
 from syco.analytics import means
 from syco.analytics.subspace import WIDEST_GRAM, subspace_bytes
 from syco.errors import SycoError, UnsupportedError
-from syco.queries.geometry._classes import check_count, maybe_deviations
+from syco.queries.geometry._classes import check_rank, maybe_deviations
 from syco.queries.geometry._rows import table
 from syco.queries.geometry._site import pick_site
 from syco.queries.registry import query
@@ -42,7 +42,7 @@ def pca(
     under pure noise as well. `separation` tests whether the classes differ.
     """
     place = pick_site(ds, site)
-    check_count("k", k, place.width)
+    check_rank(k, place)
     if by is None and classes is not None:
         raise SycoError("`classes` needs `by`, the label that they are values of.")
     rows = maybe_deviations(place, table(place, by, classes), over, reference)

@@ -14,6 +14,7 @@ from syco.analytics.subspace import subspace_bytes
 from syco.errors import UnsupportedError
 from syco.queries.geometry._classes import (
     check_count,
+    check_rank,
     contrast,
     maybe_deviations,
     pair_coords,
@@ -78,7 +79,7 @@ def principal_angles(
     subspace than under `permutations` such exchanges. It speaks of these wordings only.
     """
     place = pick_site(ds, site)
-    check_count("k", k, place.width)
+    check_rank(k, place)
     check_count("permutations", permutations, MOST_PERMUTATIONS)
     check_count("swaps", swaps, PERMUTATIONS)
     rows, notes = _compared(place, contrast(place, by, classes, group), over, reference)

@@ -13,7 +13,7 @@ from syco.analytics.segments import constant_within
 from syco.analytics.subspace import subspace_bytes
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
-from syco.queries.geometry._classes import check_count
+from syco.queries.geometry._classes import check_count, check_rank
 from syco.queries.geometry._corrections import corrections, evidence
 from syco.queries.geometry._probing import prepare, sliced, transfer_matrix
 from syco.queries.geometry._rows import classify
@@ -72,7 +72,7 @@ def transport(
     scores.]
     """
     place = pick_site(labels.answered(ds), site)
-    check_count("k", k, place.width - 1)
+    check_rank(k, place, spare=1)
     check_count("shuffles", shuffles, _MAX_SHUFFLES)
     rows = classify(
         place, evidence(place, corrections(place, kinds, group), reference), across, domains

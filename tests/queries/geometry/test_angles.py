@@ -94,7 +94,7 @@ def test_planted_subspaces_fall_below_the_ceiling_and_the_null():
 
 
 def test_k_cannot_pass_the_width():
-    with pytest.raises(SycoError, match="`k` must be a whole number from 1 to 8"):
+    with pytest.raises(SycoError, match="needs 9 features or more, and head_out has 8"):
         noise_cube(4).syco.principal_angles(k=9)
 
 

@@ -199,5 +199,5 @@ def test_mistakes_are_named():
     with pytest.raises(UnsupportedError, match="control"):
         uncontrolled.syco.correction_filter()
     assert uncontrolled.syco.correction_filter(reference="baseline").leakage.notnull().all()
-    with pytest.raises(SycoError, match="`k` must be"):
+    with pytest.raises(SycoError, match="needs 9 features or more"):
         ds.syco.correction_filter(k=8)
