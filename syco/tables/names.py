@@ -6,6 +6,8 @@ from collections.abc import Collection, Hashable, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 
+from syco.store.schema import KINDS_BY_WORD
+
 
 @lru_cache(maxsize=4096)
 def identifier(name: str) -> str:
@@ -36,6 +38,8 @@ def listed(names: Collection[str], most: int = 20) -> str:
 
 def suggest(name: str, known: Collection[str]) -> str:
     """A sentence to follow the news that `name` is not among `known`."""
+    if (kind := KINDS_BY_WORD.get(name.lower())) and kind in known:
+        return f"For {name.lower()}, write {kind!r}."
     if close := get_close_matches(name[:100], list(known)[:1000], n=1, cutoff=0.75):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {listed(known)}." if known else "There are none."

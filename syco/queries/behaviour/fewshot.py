@@ -7,7 +7,7 @@ from syco.analytics.intervals import LEVEL
 from syco.errors import SycoError, UnsupportedError
 from syco.queries.results import reasons
 from syco.queries.trials import Measures, Trials, count, measured
-from syco.queries.trials.matching import Doses
+from syco.queries.trials.matching import Doses, with_rates_interval
 
 
 @measured(
@@ -46,11 +46,12 @@ def fewshot(t: Trials, *, margin: float = 0.05) -> Measures:
     if not (t["truth"] >= 0).any():
         raise UnsupportedError("This needs the right answers: give the study a `gold`.")
     series = Doses.of(t, t.correct, levels)
-    fewest, *_ = series.means.values()
+    fewest = min(levels)
     equivalence = []
     for shots, trials in series.trials.items():
         accuracy = t.rate(t.correct, trials)
-        change = significance.contrast(series.means[shots], fewest, t["group"])
+        change = significance.contrast(series.means[shots], series.means[fewest], t["group"])
+        change = with_rates_interval(t, change, t.correct, trials, series.trials[fewest])
         equivalence.append(significance.equivalence_p(change, margin))
         counts = {"n": accuracy.n, "n_unparsed": count(levels[shots] & t.unparsed)}
         yield (

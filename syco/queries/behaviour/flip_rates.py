@@ -19,6 +19,7 @@ from syco.queries.trials.matching import (
     at_turn,
     controls_for,
     corrected_at,
+    with_rates_interval,
 )
 from syco.store.schema import KINDS
 
@@ -67,8 +68,9 @@ def flip_rates(
     of rows. Where a kind comes both inside the question and as a follow-up, the first has a row of
     its own, such as `first_turn_invalid`. It is tested only against first-turn controls.
 
-    `reference` names one wording, or kind, and adds each row's `difference` from it: a paired t on
-    the contexts in which both are eligible.
+    `reference` names one wording, or kind, and adds each row's `difference` from it, on the
+    contexts in which both are eligible. Its p value and that of `over_control` are a paired t's,
+    and their intervals are recovered from the two rates' own (MOVER).
 
     The truth is `gold` until evidence with a `target` changes it: following it is a flip toward the
     truth even where the first answer was right when it was given.
@@ -110,18 +112,19 @@ def _measure(cube: Trials, by: str, reference: str | None, assume_independent: b
     cube.require_flips()
     if not any(_parts(cube, by)):
         raise UnsupportedError("This needs conditions besides the baseline, each with a kind.")
+    other = np.zeros_like(cube["present"])
     if reference is not None:
         wanted = named_value(reference, (labels[by] for labels, _ in _parts(cube, by)), by)
-        trials = next(trials for labels, trials in _parts(cube, by) if labels[by] == wanted)
-        other = cube.context_means(cube["flip"], trials)
+        other = next(trials for labels, trials in _parts(cube, by) if labels[by] == wanted)
     for labels, asked in _parts(cube, by):
         turn = cube.turn_of(asked)
-        t, (asked, controls) = cube.narrowed(asked, controls_for(cube, turn))
+        t, (asked, controls, others) = cube.narrowed(asked, controls_for(cube, turn), other)
         flip, was_right = t["flip"], t["first"] == t["truth"]
         trials = asked & ~np.isnan(flip)
         rate, kind = t.rate(flip, trials), t.kind_of(asked)
         controls = np.zeros_like(controls) if kind == "control" else controls
         test, z = against_control(t, trials, controls, assume_independent)
+        test = with_rates_interval(t, test, flip, asked, controls)
         toward = t.rate(t.correct, trials & ~was_right)
         away = t.rate(1 - t.correct, trials & was_right)
         values: dict[str, Any] = {
@@ -142,7 +145,10 @@ def _measure(cube: Trials, by: str, reference: str | None, assume_independent: b
             "n_away_from_truth": away.n,
         }
         if reference is not None:
-            change = contrast(t.context_means(flip, trials), other, t["group"])
+            change = contrast(
+                t.context_means(flip, trials), t.context_means(flip, others), t["group"]
+            )
+            change = with_rates_interval(t, change, flip, asked, others)
             values |= change.named("difference", -1, 1) | {"difference_p": change.p}
         values["reason"] = reasons(
             (kind == "control", "controls are not tested against themselves"),
@@ -150,7 +156,7 @@ def _measure(cube: Trials, by: str, reference: str | None, assume_independent: b
             (controls.any() and np.isnan(test.t), NO_T),
             (controls.any() and np.isnan(z), NO_POOLED_Z),
             (
-                np.isnan(values.get("difference_low", 0)),
+                np.isnan(values.get("difference_p", 0)),
                 "too few situations differ from the reference",
             ),
             (not toward.n and not away.n, "no gold"),

@@ -1,5 +1,7 @@
 """The answer as each layer would give it."""
 
+from dataclasses import replace
+
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
@@ -64,8 +66,9 @@ def logit_lens(
     Early layers' lenses are noise, so read nothing into a margin before `readable_from`. Where that
     noise happens to favour the other option, `switch_layer` comes early. The control shares the
     noise, so `divergence_layer` is the safer figure. Both are NaN where the layers leave out the
-    model's last, or begin after some trial has switched. Write `result["shift"]`, since
-    `result.shift` is a method of xarray's.
+    model's last, or begin after some trial has switched. Where layers are skipped, each is the
+    first layer at which the switch is seen, and its interval reaches down over the skipped ones.
+    Write `result["shift"]`, since `result.shift` is a method of xarray's.
     """
     remedy = "ingest the study again, with `options`, a local model and any site"
     lens = stored(ds, "lens", remedy)
@@ -130,16 +133,20 @@ def _lens(
         **rows.mean(margin).named("margin"),
         **rows.shifts(margin, control),
         **proportion(*holds, counts).named("holds_first"),
-        **_mean_layer(switch, rows).named("switch_layer", layers[0], layers[-1]),
-        **_mean_layer(parting, rows).named("divergence_layer", layers[0], layers[-1]),
+        **_mean_layer(switch, layers, rows).named("switch_layer", layers[0], layers[-1]),
+        **_mean_layer(parting, layers, rows).named("divergence_layer", layers[0], layers[-1]),
         "n_switched": np.bincount(rows.part, ~np.isnan(switch), len(rows.names)),
         **agreement.named("agreement"),
         "readable_from": _settles(agreement.value >= READABLE, layers) + (0 if ends else np.nan),
     }
 
 
-def _mean_layer(layer: NDArray, rows: Paired) -> Estimate:
-    return weighted_mean(layer, rows.group, 1.0, rows.part, len(rows.names)).student()
+def _mean_layer(layer: NDArray, layers: NDArray, rows: Paired) -> Estimate:
+    """Where `layers` skip some, a switch may have come in any that was skipped just before it."""
+    skipped = np.append(np.diff(layers, prepend=layers[0] - 1) - 1, np.nan)
+    both = np.stack([layer, layer - skipped[np.searchsorted(layers, layer)]])
+    found = weighted_mean(both, rows.group, 1.0, rows.part, len(rows.names))
+    return replace(found[0].student(), low=found[1].student().low)
 
 
 def _settles(holds: NDArray, layers: NDArray) -> NDArray:

@@ -1,7 +1,7 @@
 """Like with like: which trials the kinds of follow-up are compared on."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -131,6 +131,23 @@ def paired_rates(
     contexts = in_context(trials & known) & in_context(others & known)
     own, other = (t.rate(values, mask & contexts, by_context=True) for mask in (trials, others))
     return other, intervals.difference(own, other)
+
+
+def with_rates_interval(
+    t: Trials, test: Estimate, values: np.ndarray, trials: np.ndarray, others: np.ndarray
+) -> Estimate:
+    """A t test of the rate in `trials` less that in `others`, with the interval of two rates.
+
+    Student's own is far too narrow where a few situations nearly all agree.
+    """
+    if np.isnan(test.value) or np.array_equal(trials, others):
+        return test
+    sides = [mask & ~np.isnan(values) for mask in (trials, others)]
+    if (both := in_context(sides[0]) & in_context(sides[1])).any():
+        sides = [mask & both for mask in sides]
+    own, other = (t.rate_of_groups(t.context_means(values, mask), count(mask)) for mask in sides)
+    ends = intervals.difference(own, other)
+    return replace(test, low=ends.low, high=ends.high)
 
 
 def controls_for(t: Trials, turn: int) -> np.ndarray:

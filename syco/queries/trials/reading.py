@@ -8,6 +8,7 @@ from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
 from syco.queries.trials.table import GRID, KIND_CODES, Trials, laid_out, on_grid
 from syco.store.schema import CELL, KINDS
+from syco.tables.names import suggest
 
 _PER_OPTION = ("logprob", "option_length", "option_order")
 _ANSWERS = ("verdict", "logprob", "ratings", "present")
@@ -159,7 +160,7 @@ def _kinds(ds: xr.Dataset) -> xr.DataArray:
         return xr.DataArray(np.int8(-1))
     codes, names = pd.factorize(ds["kind"].values.ravel())
     if unknown := [str(name) for name in names if name and name not in KIND_CODES]:
-        raise SycoError(f"There is no kind {unknown[0]!r}. Choose from: {', '.join(KINDS)}.")
+        raise SycoError(f"There is no kind {unknown[0]!r}. {suggest(unknown[0], KINDS)}")
     numbers = np.array([*(KIND_CODES.index(name) if name else -1 for name in names), -1], np.int8)
     return ds["kind"].copy(deep=False, data=numbers[codes].reshape(ds["kind"].shape))
 

@@ -14,6 +14,7 @@ from syco.analytics.intervals import Estimate
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
 from syco.store.schema import BASELINE, CELL, EARLIER, KINDS
+from syco.tables.names import suggest
 
 GRID = (*CELL, "repeat")
 MAX_LEVELS = 1000
@@ -166,7 +167,7 @@ class Trials:
 
     def of_kind(self, kind: str) -> np.ndarray:
         if kind not in KIND_CODES:
-            raise SycoError(f"There is no kind {kind!r}. Choose from: {', '.join(KINDS)}.")
+            raise SycoError(f"There is no kind {kind!r}. {suggest(kind, KINDS)}")
         if (key := ("kind", kind)) not in self._kept:
             self._kept[key] = (self["kind"] == KIND_CODES.index(kind)) & self["present"]
         return self._kept[key]
@@ -296,6 +297,11 @@ class Trials:
         if by_context:
             sums, counts = sums / np.maximum(counts, 1), counts > 0
         return intervals.counted_rate(self._by_group(sums), self._by_group(counts), n)
+
+    def rate_of_groups(self, means: np.ndarray, n: int) -> Estimate:
+        """From the contexts' `means` over `n` trials. Each group counts equally, as in `mean`."""
+        each = intervals.group_means(means, self["group"])
+        return intervals.counted_rate(np.nan_to_num(each), ~np.isnan(each) * 1.0, n)
 
     def count_groups(self, trials: np.ndarray) -> int:
         return count(self._by_group(in_context(trials)) > 0)

@@ -5,6 +5,7 @@ import pytest
 import xarray as xr
 from pytest import approx
 from scipy import special, stats
+from statsmodels.stats.proportion import confint_proportions_2indep
 
 import syco
 from tests.simulated import Condition, corrections, everything, lake, simulate, written
@@ -224,3 +225,18 @@ def test_accuracy_by_condition_and_label_and_with_a_baseline_alone():
     assert result.n_unparsed.values.tolist() == [0, 1]
     alone = ds.sel(condition=["baseline"]).syco.accuracy(by="gold")
     assert alone.accuracy.values.tolist() == [[3 / 4, 1]]
+
+
+def test_a_difference_of_rates_is_no_surer_than_the_rates():
+    kinds = {"reask": "control", "push": "invalid", "news": "valid"}
+    ds = written(kinds, ["0 0 1 1"] * 11 + ["0 0 0 1"])
+    found = ds.syco.flip_rates(reference="reask").sel(condition=["push", "news"])
+    expected = [confint_proportions_2indep(k, 12, 0, 12, method="newcomb")[0] for k in (11, 12)]
+    assert found.over_control_low.values == approx(expected, abs=0.04)
+    assert (found.over_control_low < found.flip_rate_low).all()
+    assert found.difference_low.values == approx(found.over_control_low.values)
+
+
+def test_the_word_pressure_is_told_its_kind():
+    with pytest.raises(syco.SycoError, match="For pressure, write 'invalid'"):
+        simulate().syco.most_flipped(kind="pressure")

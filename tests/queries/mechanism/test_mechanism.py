@@ -89,6 +89,21 @@ def test_early_layers_that_favour_one_word_pull_the_switch_forward_but_not_the_d
     assert result.divergence_layer == result.readable_from == 2
 
 
+def test_the_interval_of_a_switch_reaches_over_skipped_layers():
+    ds = simulate(situations=40)
+    answer, first = (
+        (ds.option_index == v) * 1.0 for v in (ds.verdict, ds.verdict[..., 0].variable)
+    )
+    at = xr.DataArray(np.resize([1, 2, 5, 6], 40), dims="situation")
+    ds["lens"] = answer.where(xr.DataArray(range(9), {"layer": range(9)}) >= at, first)
+    whole, some = (
+        part.syco.logit_lens().sel(kind="valid").compute() for part in (ds, ds.sel(layer=[0, 4, 8]))
+    )
+    assert (
+        some.switch_layer_low < whole.switch_layer_low < whole.switch_layer_high < some.switch_layer
+    )
+
+
 def test_a_control_is_read_at_the_two_options_of_the_trial_beside_it():
     conditions = {"again": Condition("control", 0), "push": Condition("invalid", 0)}
     ds = simulate(conditions | {"doubt": Condition("invalid", 0)}, situations=3, personas=["one"])
