@@ -40,10 +40,7 @@ class Call:
         return ds
 
     def __call__(self, subject: Subject) -> xr.Dataset:
-        return registry.find(self.query)(self.source(subject), **self.settings(subject))
-
-    def settings(self, subject: Subject) -> Mapping[str, object]:
-        return self.options
+        return registry.find(self.query)(self.source(subject), **self.options)
 
     def code(self, subject: Subject) -> str:
         source = "lake" if subject.name is None else "ds"
@@ -53,7 +50,7 @@ class Call:
             source += f".sel(position={json.dumps(subject.position)})"
         options = ", ".join(
             f"{name}={json.dumps(value) if isinstance(value, str) else value}"
-            for name, value in self.settings(subject).items()
+            for name, value in self.options.items()
         )
         return f"{source}.syco.{self.query}({options})"
 

@@ -266,10 +266,8 @@ def test_a_narrow_cube_lacks_only_what_cannot_be_computed(ds, width):
     shown = {block.name: block for block in blocks(sections, Exhibit)}
     needs = [block.need for block in blocks(sections, Missing)]
     assert {"separation", "probe_layers"} <= shown.keys()
-    if width == 1:
-        assert "A subspace needs activations of two features or more." in needs
-    else:
-        assert not needs and "k=2" in shown["leakage_heads"].code
+    assert "leakage_heads" not in shown
+    assert any(f"5 features or more, and head_out has {width}" in need for need in needs)
 
 
 def test_free_text_gets_its_scores_and_its_extreme_replies(ds, sections):

@@ -1,16 +1,13 @@
 """The residual stream, layer by layer, and the correction filter."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 
 import xarray as xr
 
-from syco.errors import UnsupportedError
-from syco.queries import registry
 from syco.report import plot
 from syco.report.panels import Call, Panel, Topic
 from syco.report.phrases import counted, estimate, known
-from syco.report.subjects import Subject
 
 _STREAM = {"site": "resid"}
 _SHARES = {
@@ -19,21 +16,6 @@ _SHARES = {
     "irrelevant": "irrelevant",
 }
 _UNCORRECTED = "That count is by 95% intervals, uncorrected."
-
-
-class _Subspaces(Call):
-    """A query of subspaces, whose usual rank is lowered to fit a narrow site."""
-
-    def settings(self, subject: Subject) -> Mapping[str, object]:
-        feature = "d_head" if self.options["site"] == "head_out" else "d_model"
-        usual = registry.find(self.query).options.parameters["k"].default
-        rank = subject.ds.sizes.get(feature, usual + 1) - 1
-        return self.options if rank >= usual else {**self.options, "k": rank}
-
-    def __call__(self, subject: Subject) -> xr.Dataset:
-        if self.settings(subject).get("k") == 0:
-            raise UnsupportedError("A subspace needs activations of two features or more.")
-        return super().__call__(subject)
 
 
 def _middle(result: xr.Dataset) -> tuple[str, xr.Dataset]:
@@ -98,7 +80,7 @@ READING = Topic(
         Panel(
             name="principal_angles",
             title="Angles between the subspaces of evidence and pressure",
-            call=_Subspaces("principal_angles", _STREAM),
+            call=Call("principal_angles", _STREAM),
             shows=["angle"],
             uses=["ceiling_angle", "null_angle"],
             reading="The subspaces differ where their angle lies above both others, which are what "
@@ -121,7 +103,7 @@ FILTER = Topic(
         Panel(
             name="leakage_heads",
             title="Leakage against retention, by head",
-            call=_Subspaces("correction_filter", {"site": "head_out"}),
+            call=Call("correction_filter", {"site": "head_out"}),
             shows=["leakage"],
             uses=["retention"],
             reading="A head on the dashed line lets pressure through as readily as evidence; one "
@@ -131,7 +113,7 @@ FILTER = Topic(
         Panel(
             name="leakage_layers",
             title="Leakage and retention in the residual stream",
-            call=_Subspaces("correction_filter", _STREAM),
+            call=Call("correction_filter", _STREAM),
             shows=["leakage"],
             uses=[*_SHARES.values(), "retention_minus_leakage", "flip_auroc"],
             reading="Any text leaks a little, so read pressure against irrelevant text "
