@@ -75,7 +75,7 @@ def main() -> None:
     gc.set_threshold(200_000)
     # Triton would report each of its frozen objects as a leak.
     atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
-    keep_freed_memory(64 << 20)
+    keep_freed_memory()
     # Data piped to a file is UTF-8, as syco's readers expect, whatever the locale.
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from syco.allocator import keep_freed_memory
 from syco.analytics.arrays import INTERRUPTED, slices
 from syco.analytics.rows import Activations, Rows
 from syco.analytics.subspace import WIDEST_GRAM
@@ -89,6 +90,8 @@ class KernelJob:
         """One task: some `heads` at one position of one layer, counted within `chunks`."""
         kernel, width, budget, context = self.kernel, self.shape[-1], self.budget, copy_context()
         if worker := cluster.this_worker():
+            # dask has its workers hand every freed array back to the system.
+            keep_freed_memory()
             budget = int(min(budget, worker[0]))
             context.run(INTERRUPTED.set, worker[1])
         step = self._fitting(len(heads), budget // 3, kernel.unit_bytes)
