@@ -11,7 +11,7 @@ import numpy as np
 
 import syco
 from benchmarks import geometry_peers, synthetic
-from benchmarks.harness import Measurement, Settings, empty_cache, timed
+from benchmarks.harness import Measurement, Settings, empty_cache, timed, typical
 from benchmarks.queries import SCRIPT, Query, by_layer
 
 SCRIPTED = {
@@ -43,7 +43,9 @@ def run(settings: Settings) -> Iterator[Measurement]:
         cold, *others = ours.rows(name, SCRIPT, seconds, least_ratio=2)
         yield from (cold, *others)
         if name in ONE_PASS:
-            read = timed(lambda: data.map_blocks(_corner, chunks=(1,) * data.ndim).compute())
+            read = typical(
+                partial(timed, data.map_blocks(_corner, chunks=(1,) * data.ndim).compute)
+            )
             rate = f"the read runs at {data.nbytes / read.seconds / 1e9:.1f} GB/s"
             yield Measurement(
                 name, cold.size, "Python", cold.timing, "bare read", read.seconds, rate, 0.7

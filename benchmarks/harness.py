@@ -92,6 +92,13 @@ def timed(work: Callable[[], object], process: psutil.Process | None = None) -> 
     return Timing(seconds, max(*samples, _resident(family)) / 1e6)
 
 
+def typical(measure: Callable[[], Timing]) -> Timing:
+    """The median of three measurements, or the first if it takes over three seconds."""
+    if (first := measure()).seconds > 3:
+        return first
+    return sorted([first, measure(), measure()], key=lambda timing: timing.seconds)[1]
+
+
 def timed_command(*arguments: object) -> Timing:
     """Run `syco` with `arguments`, as a user would."""
     command = [str(Path(sys.executable).with_name("syco")), *map(str, arguments)]

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import psutil
+from threadpoolctl import threadpool_info
 
 from benchmarks.harness import Settings
 
@@ -53,6 +54,9 @@ def setting(device: str, model: str) -> str:
         import torch
 
         parts.append(torch.cuda.get_device_name(device))
+    import_module("numpy")
+    blas = threadpool_info()[0]
+    parts.append(f"NumPy on {blas['internal_api']} for {blas.get('architecture', 'any processor')}")
     return ", ".join([*parts, f"torch {version('torch')}", model])
 
 

@@ -2,8 +2,8 @@
 each core. Probes have five folds, and their peer is the fastest of four of scikit-learn's solvers.
 The scripts give no intervals. At ten times the rows there are fewer layers. A cold start adds, to
 scikit-learn's time, that of importing it and xarray. The wide layers stand for a residual stream,
-where only `lbfgs` and `newton-cg` are tried; at their default tolerance they stop well short of the
-minimum.
+where only `lbfgs` and `newton-cg` are tried. At their default tolerance they stop well short of the
+minimum, so a second row has the loosest tolerance at which 99.8% of predictions are the minimum's.
 """
 
 from collections.abc import Iterator
@@ -26,6 +26,7 @@ from syco.store.schema import CELL
 
 HEADS, WIDTH, FOLDS, K, DOMAINS, SHUFFLES = 9, 64, 5, 4, 4, 9
 SOLVERS = ("newton-cholesky", "lbfgs", "newton-cg", "liblinear")
+_WIDE_SOLVERS, _SAME = ("lbfgs", "newton-cg"), 0.998
 
 REGIMES = {
     "isotropic, weak signal": (0.0, 0.0, 2.0),
@@ -119,7 +120,7 @@ def _probes(settings: Settings, cube: Path, regime: str, start: float) -> Iterat
 
     # At its default tolerance scikit-learn stops early, and differs on rows at the boundary.
     same = np.mean(theirs == predicted)
-    assert same > 0.998, same
+    assert same > _SAME, same
     converged = _logistic(x.astype(np.float64), label, fold, "newton-cholesky", 1e-10)
     assert np.count_nonzero(converged != predicted[0, :2]) <= 1
     accuracy = [
@@ -143,7 +144,7 @@ def _wide(settings: Settings, cube: Path, regime: str) -> Iterator[Measurement]:
         cells = syco.open(cube).syco.probe(predictions=True)
         predicted, fold = cells["prediction"].values.reshape(2, 1, -1), cells["fold"].values.ravel()
     label = np.arange(len(fold)) % 2
-    runs = {s: by_layer(cube, _logistic, label, fold, s) for s in ("lbfgs", "newton-cg")}
+    runs = {s: by_layer(cube, _logistic, label, fold, s) for s in _WIDE_SOLVERS}
     solver, (theirs, seconds) = min(runs.items(), key=lambda item: item[1][1])
     x = on_layer(cube, 0, np.asarray).astype(np.float64)
     converged = _logistic(x, label, np.where(fold == 0, 0, -1), "newton-cg", 1e-9)
@@ -151,6 +152,15 @@ def _wide(settings: Settings, cube: Path, regime: str) -> Iterator[Measurement]:
     detail = f"{np.mean(theirs == predicted):.1%} of predictions equal"
     work, peer = f"probe, width 4,096, {regime}", f"scikit-learn, {solver}"
     yield next(ours.rows(work, peer, seconds, detail=detail, least_ratio=3))
+    for tolerance in (1e-5, 1e-6, 1e-7, 1e-8):
+        runs = {s: by_layer(cube, _logistic, label, fold, s, tolerance) for s in _WIDE_SOLVERS}
+        same = {s: np.mean(theirs == predicted) for s, (theirs, _) in runs.items()}
+        if near := [s for s in runs if same[s] > _SAME]:
+            solver = min(near, key=lambda s: runs[s][1])
+            peer = f"scikit-learn, {solver}, tol={tolerance:g}"
+            detail = f"{same[solver]:.2%} of predictions equal"
+            yield next(ours.rows(work, peer, runs[solver][1], detail=detail))
+            break
 
 
 def _logistic(

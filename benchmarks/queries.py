@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import xarray as xr
@@ -11,7 +12,15 @@ from joblib import Parallel, cpu_count, delayed
 from joblib.externals.loky import get_reusable_executor
 
 import syco
-from benchmarks.harness import Measurement, Settings, Timing, empty_cache, timed, timed_command
+from benchmarks.harness import (
+    Measurement,
+    Settings,
+    Timing,
+    empty_cache,
+    timed,
+    timed_command,
+    typical,
+)
 
 SCRIPT = "NumPy script"
 
@@ -25,7 +34,20 @@ class Query:
         with empty_cache(settings):
             few = syco.open(cube).isel(layer=[0], head=[0], d_head=slice(64))
             self._ask(few)  # The peers have imported too.
-            self.cold, self.warm = (timed(lambda: self._ask(syco.open(cube))) for _ in range(2))
+        self.cold, self.warm = self._cold_and_warm(
+            lambda: timed(lambda: self._ask(syco.open(cube)))
+        )
+
+    def _cold_and_warm(self, measure: Callable[[], Timing]) -> tuple[Timing, Timing]:
+        warm = []
+
+        def cold() -> Timing:
+            with empty_cache(self.settings):
+                timing = measure()
+                warm.append(measure())
+            return timing
+
+        return typical(cold), warm[-1]
 
     def _ask(self, ds: xr.Dataset) -> None:
         options = {k: ds if v == self.cube else v for k, v in self.options.items()}
@@ -39,8 +61,8 @@ class Query:
         script: float | None = None,
         **more: object,
     ) -> Iterator[Measurement]:
-        """Cold and warm, through Python and, at the small size, the command line. `script` is the
-        peer's time from a cold start."""
+        """Cold and warm, through Python and the command line. `script` is the peer's time from a
+        cold start."""
         n = syco.open(self.cube).sizes
         cells = n["situation"] * n["persona"] * n["condition"]
         size = f"{n['layer'] * n['head']} heads x {cells:,} rows"
@@ -48,11 +70,7 @@ class Query:
             size = f"{n['layer']} layers of {n['d_head']:,} x {cells:,} rows"
         cold = Measurement(work, size, "Python", self.cold, peer, seconds, **more)
         warm = Measurement(f"{work}, warm", size, "Python", self.warm, most_seconds=0.2)
-        if self.settings.scale > 1 and script is None:
-            yield from (cold, warm)
-            return
-        with empty_cache(self.settings):
-            first, second = self._command(), self._command()
+        first, second = self._cold_and_warm(self._command)
         yield from (cold, Measurement(work, size, "CLI", first))
         if script is not None:
             yield replace(
@@ -77,17 +95,18 @@ def by_layer(cube: Path, function: Callable, *arguments: object) -> tuple[list, 
     with Parallel(n_jobs=cpu_count()) as pool:
         warm_up = delayed(on_layer)(cube, 0, function, *arguments, heads=1, width=64)
         pool([warm_up] * 4 * cpu_count())
-        jobs = (delayed(on_layer)(cube, layer, function, *arguments) for layer in range(layers))
-        seconds = timed(lambda: results.extend(pool(jobs))).seconds
+        jobs = [delayed(on_layer)(cube, layer, function, *arguments) for layer in range(layers)]
+        seconds = typical(lambda: timed(lambda: results.append(pool(jobs)))).seconds
     # Idle workers would count towards later peaks of memory, and hold up the exit.
     get_reusable_executor(reuse=True).shutdown()
-    return results, seconds
+    return results[0], seconds
 
 
 def cold_start() -> float:
     """What a script takes to import, before it forks its workers."""
     script = "import xarray, zarr, sklearn.linear_model"
-    return timed(lambda: subprocess.run([sys.executable, "-c", script], check=True)).seconds
+    start = partial(subprocess.run, [sys.executable, "-c", script], check=True)
+    return typical(lambda: timed(start)).seconds
 
 
 def on_layer(

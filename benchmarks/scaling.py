@@ -21,7 +21,7 @@ import psutil
 
 import syco
 from benchmarks import synthetic
-from benchmarks.harness import Measurement, Settings, Timing, apart, timed
+from benchmarks.harness import Measurement, Settings, Timing, apart, timed, typical
 from benchmarks.synthetic import Shape
 
 BUDGET_MB = 1000
@@ -93,7 +93,7 @@ def _on_cores(
             _pin(cores)
             stack.enter_context(dask.config.set(num_workers=count))
         _ask(syco.open(cube).isel(head=[0], situation=slice(20)), name, variables)
-        return timed(lambda: _ask(syco.open(cube), name, variables))
+        return typical(lambda: timed(lambda: _ask(syco.open(cube), name, variables)))
 
 
 def _pin(cores: list[int]) -> None:
