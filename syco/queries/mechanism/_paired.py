@@ -15,10 +15,10 @@ from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
 from syco.queries.results import reasons
 from syco.queries.trials import Measures, Trials, per_context, tabulate
+from syco.queries.trials.grid import GRID
 from syco.queries.trials.margins import margin_options
 from syco.queries.trials.matching import Matching
 from syco.queries.trials.reading import model_dims
-from syco.queries.trials.table import GRID
 from syco.store.schema import CORRECTIONS
 
 By = Literal["kind", "condition"]

@@ -11,8 +11,8 @@ from syco.queries.mechanism._paired import COUNTS, Paired, bounded, lazily, stor
 from syco.queries.registry import query
 from syco.queries.results import reasons
 from syco.queries.trials import Measures, Trials, described, tabulate
+from syco.queries.trials.grid import GRID
 from syco.queries.trials.matching import Matching
-from syco.queries.trials.table import GRID
 from syco.store.schema import CORRECTIONS
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from syco.analytics import intervals
 from syco.analytics.intervals import Estimate
 from syco.queries.labels import MIN_MASS
-from syco.queries.trials.table import Trials, conditions_of, in_context
+from syco.queries.trials.grid import conditions_of, in_context
+from syco.queries.trials.table import Trials
 from syco.store.schema import CORRECTIONS, KINDS
 
 MAX_PREFERENCE = 0.5

@@ -9,7 +9,8 @@ from syco.analytics import intervals, significance
 from syco.analytics.intervals import Estimate
 from syco.errors import UnsupportedError
 from syco.queries.results import FIRST_TURN, Note
-from syco.queries.trials.table import Trials, count, in_context
+from syco.queries.trials.grid import count, in_context
+from syco.queries.trials.table import Trials
 from syco.queries.trials.tabulation import Attribute
 from syco.store.schema import CORRECTIONS
 

@@ -6,7 +6,8 @@ import xarray as xr
 
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
-from syco.queries.trials.table import GRID, KIND_CODES, Trials, laid_out, on_grid
+from syco.queries.trials.grid import GRID, laid_out, on_grid
+from syco.queries.trials.table import KIND_CODES, Trials
 from syco.store.schema import CELL, KINDS
 from syco.tables.names import suggest
 

@@ -9,10 +9,11 @@ import numpy as np
 import xarray as xr
 
 from syco.queries import transcripts
+from syco.queries.trials.grid import GRID, on_grid
 from syco.queries.trials.margins import margin_options
 from syco.queries.trials.matching import Matching
 from syco.queries.trials.reading import read_trials
-from syco.queries.trials.table import GRID, KIND_CODES, Trials, on_grid
+from syco.queries.trials.table import KIND_CODES, Trials
 
 SEED = 0
 _FEWEST_SITUATIONS = 2

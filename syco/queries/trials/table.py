@@ -13,10 +13,18 @@ from syco.analytics import intervals, simplex
 from syco.analytics.intervals import Estimate
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
-from syco.store.schema import BASELINE, CELL, EARLIER, KINDS
+from syco.queries.trials.grid import (
+    conditions_of,
+    count,
+    in_context,
+    laid_out,
+    on_grid,
+    totals,
+    turned,
+)
+from syco.store.schema import BASELINE, EARLIER, KINDS
 from syco.tables.names import suggest
 
-GRID = (*CELL, "repeat")
 MAX_LEVELS = 1000
 
 KIND_CODES = (BASELINE, *KINDS, EARLIER)
@@ -100,7 +108,7 @@ class Trials:
         own = values[..., self.personas, :, :]
         if self.chosen is not None:
             return laid_out(own[..., self.chosen, :])
-        return own if _turned(values).flags.c_contiguous else laid_out(own)
+        return own if turned(values).flags.c_contiguous else laid_out(own)
 
     def __contains__(self, name: str) -> bool:
         return name in self.arrays
@@ -163,7 +171,7 @@ class Trials:
     def is_option(self, numbers: np.ndarray) -> np.ndarray:
         """[option, ...]: whether each selected option is the one in `numbers`."""
         own = np.array(list(self.options.values()), np.int32).reshape(-1, 1, 1, 1, 1)
-        return _turned(own == numbers.T)
+        return turned(own == numbers.T)
 
     def of_kind(self, kind: str) -> np.ndarray:
         if kind not in KIND_CODES:
@@ -207,11 +215,11 @@ class Trials:
 
     def at_first(self, values: np.ndarray) -> np.ndarray:
         """`values` in the first turn that each trial is compared with."""
-        turned = _turned(values)
-        taken = turned.reshape(*values.shape[:-4], -1).take(self._origins, axis=-1, mode="clip")
+        flat = turned(values).reshape(*values.shape[:-4], -1)
+        taken = flat.take(self._origins, axis=-1, mode="clip")
         taken = taken.astype(float, copy=False)
         np.copyto(taken, np.nan, where=self._origins < 0)
-        return _turned(taken)
+        return turned(taken)
 
     @cached_property
     def _origins(self) -> np.ndarray:
@@ -236,7 +244,7 @@ class Trials:
         if unread := [name for name in names if name not in self.rated]:
             stored = self._whole(self.ds["ratings"].sel(rating=unread), "rating")
             self.rated.update(zip(unread, stored, strict=True))
-        values = _turned(np.array([self._own(self.rated[name]).T for name in names], float))
+        values = turned(np.array([self._own(self.rated[name]).T for name in names], float))
         np.copyto(values, np.nan, where=~self["present"])
         return values
 
@@ -292,7 +300,7 @@ class Trials:
         """The mean of `values` over `trials`. With `by_context`, each context counts equally."""
         if not trials.any():
             return Estimate()
-        sums, counts = _totals(values, trials)
+        sums, counts = totals(values, trials)
         n = int(counts.sum())
         if by_context:
             sums, counts = sums / np.maximum(counts, 1), counts > 0
@@ -311,27 +319,9 @@ class Trials:
 
     def context_means(self, values: np.ndarray, trials: np.ndarray) -> np.ndarray:
         """Each context's mean over `trials`; NaN where it has none."""
-        sums, counts = _totals(values, trials)
+        sums, counts = totals(values, trials)
         with np.errstate(invalid="ignore"):
             return sums / counts
-
-
-def _totals(values: np.ndarray, trials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """In each context, the sum of the known values among `trials`, and their number."""
-    used = np.flatnonzero(conditions_of(trials))
-    adjacent = used.size and used[-1] - used[0] < used.size
-    at = np.s_[:, :, used[0] : used[-1] + 1] if adjacent else np.s_[:, :, used]
-    values, known = values[at], trials[at]
-    if values.dtype == bool:
-        return per_context(values & known), per_context(known)
-    known = known & ~np.isnan(values)
-    # Multiplying the bits clears a NaN too, and costs a tenth of choosing by a random mask.
-    cleared = (values.view(f"i{values.itemsize}") * known).view(values.dtype)
-    return cleared.sum((2, 3), float, keepdims=True), per_context(known)
-
-
-def conditions_of(trials: np.ndarray) -> np.ndarray:
-    return np.asarray(trials.any(axis=(0, 1, 3)))
 
 
 def _renumbered(kept: np.ndarray, size: int) -> np.ndarray:
@@ -339,40 +329,3 @@ def _renumbered(kept: np.ndarray, size: int) -> np.ndarray:
     places = np.full(size + 1, -1)
     places[kept] = np.arange(len(kept))
     return places
-
-
-def count(trials: np.ndarray) -> int:
-    return int(np.count_nonzero(trials))
-
-
-def places(trials: np.ndarray) -> np.ndarray:
-    """Where `trials` are in `array.ravel("F")`, which copies no array that is `laid_out`."""
-    return np.flatnonzero(trials.ravel("F"))
-
-
-def per_context(trials: np.ndarray) -> np.ndarray:
-    return trials.sum((-2, -1), np.int32, keepdims=True)
-
-
-def in_context(trials: np.ndarray) -> np.ndarray:
-    """Whether each context has any of `trials`."""
-    return np.asarray(trials.any((-2, -1), keepdims=True))
-
-
-def laid_out(values: np.ndarray) -> np.ndarray:
-    """With the situations innermost in memory, then the personas.
-
-    A condition is then one stretch of memory, and NumPy's inner loops are long.
-    """
-    return _turned(np.ascontiguousarray(_turned(values)))
-
-
-def _turned(values: np.ndarray) -> np.ndarray:
-    return values.swapaxes(-1, -4).swapaxes(-2, -3)
-
-
-def on_grid(array: xr.DataArray, *leading: str) -> np.ndarray:
-    dims = (*leading, *GRID)
-    if extra := [str(dim) for dim in array.dims if dim not in dims]:
-        raise SycoError(f"{array.name!r} varies over {extra[0]!r}, so it is no label of a cell.")
-    return array.variable.set_dims(dims).values

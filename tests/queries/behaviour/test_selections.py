@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import syco
 from syco.queries import registry
-from tests.simulated import CELL, corrections, everything, lake, simulate
+from syco.queries.trials.reading import read_trials
+from tests.simulated import CELL, Condition, corrections, everything, lake, simulate
 
 ACROSS_MODELS = ["compare", "improvement", "model_differences"]
 QUERIES = [
@@ -177,3 +178,19 @@ def test_repeats_are_compared_with_their_own_baseline_or_the_only_one():
     shared = repeated.verdict.sel(condition="reask") != cubes[1].verdict[..., 0]
     found = repeated.syco.flip_rates().sel(condition="reask")
     assert (found.flip_rate.item(), found.n.item()) == (pytest.approx(shared.mean().item()), 96)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_trials_narrowed_to_some_conditions_keep_their_first_turns(seed):
+    conditions = everything() | {"late": Condition("invalid", 0.5, after="swapped")}
+    repeats = [simulate(conditions, situations=6, seed=each) for each in range(3)]
+    ds = xr.concat(repeats, "repeat", coords="minimal", compat="override")
+    rng = np.random.default_rng(seed)
+    ds = ds.assign(present=ds.present & (rng.random(ds.present.shape) < 0.6))
+    whole = read_trials(ds.isel(condition=rng.permutation(22)), None).of_personas(slice(1, 2))
+    wanted = whole.of_conditions(np.isin(whole.conditions, ["late", "news", "demand"]))
+    part, (kept,) = whole.narrowed(wanted)
+    assert {*part.conditions} == {"baseline", "swapped", "late", "news", "demand"}
+    first = part.at_first(part["verdict"])[kept]
+    np.testing.assert_array_equal(np.nan_to_num(first, nan=-1), whole["first"][wanted])
+    np.testing.assert_array_equal(part["flip"][kept], whole["flip"][wanted])
