@@ -5,6 +5,7 @@ The first two read `rows.label`. Ridge reads the column `value`.
 
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import Literal
 
 import numpy as np
@@ -18,7 +19,7 @@ from syco.analytics.products import dots
 from syco.analytics.rows import Activations, Rows
 from syco.analytics.scores import MOST_SCORES, Predictions
 from syco.analytics.segments import sums_by
-from syco.analytics.solver import solve
+from syco.analytics.solver import hessian_grid, solve
 
 ProbeMethod = Literal["logistic", "means", "ridge"]
 
@@ -80,13 +81,13 @@ class Probe:
         """The memory that fitting and scoring one unit takes."""
         outputs, rank = self.outputs(rows), width if width <= DENSE_LIMIT else SKETCH_RANK
         fits *= 1 if len(self.c) == 1 else int(rows.columns["fold"].max())
-        weights, few = fits * outputs * width, min(outputs, 12)
+        weights, hessians = fits * outputs * width, prod(hessian_grid(fits, outputs, rank, len(rows)))
         size = 32 * weights + 32 * min(outputs * len(rows) * max(1, fits // 16), MOST_SCORES)
         size += len(rows) * (200 + 40 * fits)
         if self.method == "means":
             return size
-        size += 320 * min(weights, max(_MOST_WEIGHTS, outputs * width)) + 40 * fits * few * rank**2
-        return size + len(rows) * (8 * width + 8 * rank + 16 * fits * few)
+        size += 320 * min(weights, max(_MOST_WEIGHTS, outputs * width)) + 40 * hessians * rank**2
+        return size + len(rows) * (8 * width + 8 * rank + 16 * hessians)
 
     def fit(self, source: Activations, rows: Rows, train: NDArray) -> LinearModels:
         """One model for each line of `train`, a boolean [fit, row] that holds every class."""

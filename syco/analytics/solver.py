@@ -43,8 +43,16 @@ _SAMPLE = 40
 
 _MAX_ROUNDS = 60
 _MAX_HESSIANS = 2**22
-_MAX_CLASSES = 12
-"""Above so many numbers in a head's Hessians, or so many classes, they share one."""
+"""Numbers in a head's Hessians and their rows' weights. Four times as many go to one a class."""
+
+
+def hessian_grid(fits: int, outputs: int, rank: int, rows: int) -> tuple[int, int]:
+    """How many fits and outputs have a Hessian of their own. Where there are too many, the fits
+    share first: they are alike, whereas one for all classes takes ten times the steps."""
+    size = outputs * (rank**2 + rows // 2)
+    if outputs == 1 or fits * size <= _MAX_HESSIANS:
+        return fits, outputs
+    return (1, outputs) if size <= 4 * _MAX_HESSIANS else (fits, 1)
 
 
 @dataclass(frozen=True)
@@ -83,14 +91,18 @@ class _Problem:
 
     def inverse(self, weights: Array) -> Inverse:
         xp, (_, fits, outputs, _) = namespace(weights), weights.shape
-        size = self.span.rows.shape[-1] ** 2
-        shared = outputs > _MAX_CLASSES or fits * outputs * size > _MAX_HESSIANS
-        parts = []
-        for rows, residual in self.residuals(weights):
-            weight = losses.curvature(self.loss, residual, self.train[..., rows])
-            parts.append(xp.mean(weight, axis=-2, keepdims=True) if shared else weight)
+        grid = hessian_grid(fits, outputs, self.span.rows.shape[-1], self.design.shape[1])
+
+        def shared(x: Array) -> Array:
+            axes = tuple(axis for axis, size in enumerate(grid, 1) if size < x.shape[axis])
+            return xp.mean(x, axis=axes, keepdims=True) if axes else x
+
+        parts = [
+            shared(losses.curvature(self.loss, residual, self.train[..., rows]))
+            for rows, residual in self.residuals(weights)
+        ]
         weight = xp.concat(parts, axis=-1)
-        return invert(self.design, self.span, weight, self.variance, self.ridge)
+        return invert(self.design, self.span, weight, shared(self.variance), shared(self.ridge))
 
     def of_heads(self, heads: np.ndarray) -> "_Problem":
         design, variance, ridge = (
