@@ -82,6 +82,11 @@ class Jackknife:
     """[..., group]: each group's part in the error. Their squares add up to the variance."""
     effective: NDArray
     """G, the effective number of groups."""
+    widening: Any = 1.0
+    """The factor by which `widened` has multiplied `influence`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "widening", np.broadcast_to(self.widening, np.shape(self.value)))
 
     @classmethod
     @np.errstate(divide="ignore", invalid="ignore")
@@ -96,27 +101,33 @@ class Jackknife:
         return cls(value, influence, np.broadcast_to(effective, value.shape))
 
     def __getitem__(self, index: Any) -> "Jackknife":
-        return Jackknife(self.value[index], self.influence[index], self.effective[index])
+        return Jackknife(*(each[index] for each in vars(self).values()))
 
     def pick(self, part: int) -> "Jackknife":
         """One place on the value's last axis."""
-        return Jackknife(
-            self.value[..., part], self.influence[..., part, :], self.effective[..., part]
-        )
+        return self[(slice(None),) * (self.value.ndim - 1) + (part,)]
 
     def __sub__(self, other: "Jackknife") -> "Jackknife":
-        effective = np.minimum(self.effective, other.effective)
-        return Jackknife(self.value - other.value, self.influence - other.influence, effective)
+        return self._paired(other, self.value - other.value, 1.0, -1.0)
 
     def __truediv__(self, other: "Jackknife") -> "Jackknife":
         """Undefined unless `other` is positive."""
         below = np.where(other.value > 0, other.value, np.nan)
         value = self.value / below
-        influence = (self.influence - value[..., None] * other.influence) / below[..., None]
-        return Jackknife(value, influence, np.minimum(self.effective, other.effective))
+        return self._paired(other, value, 1 / below, -value / below)
+
+    def _paired(self, other: "Jackknife", value: Any, own: Any, others: Any) -> "Jackknife":
+        """A function of both, with these two slopes. Errors that were widened unequally could
+        cancel where the plain ones do not, so both take the larger widening."""
+        most = np.maximum(self.widening, other.widening)
+        one, two = (
+            x.influence * np.asarray(slope * most / x.widening)[..., None]
+            for x, slope in ((self, own), (other, others))
+        )
+        return Jackknife(value, one + two, np.minimum(self.effective, other.effective), most)
 
     def complement(self) -> "Jackknife":
-        return Jackknife(1 - self.value, -self.influence, self.effective)
+        return replace(self, value=1 - self.value, influence=-self.influence)
 
     def student(self, inflation: float = 1.0) -> Estimate:
         """Student's interval and test on G - 1 degrees. `inflation` multiplies the variance."""
@@ -230,7 +241,7 @@ def widened(
     error = np.linalg.norm(found.influence, axis=-1)
     factor = np.sqrt(_least_variance(sums[0], sums[1], sizes[0])) / error
     factor = np.where(uneven(sizes[0]) & ~_rounding(error, found.value) & (factor > 1), factor, 1)
-    return replace(found, influence=found.influence * factor[..., None])
+    return replace(found, influence=found.influence * factor[..., None], widening=factor)
 
 
 @np.errstate(divide="ignore", invalid="ignore")

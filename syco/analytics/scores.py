@@ -122,7 +122,7 @@ def explained(
 
 
 def _average(scores: Iterator[Jackknife]) -> Jackknife:
-    (value, influence, effective), count = vars(next(scores)).values(), 1
+    (value, influence, effective, _), count = vars(next(scores)).values(), 1
     for each in scores:
         check_interrupt()
         value, influence, count = value + each.value, influence + each.influence, count + 1

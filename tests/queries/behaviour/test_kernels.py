@@ -1,5 +1,6 @@
 """The behavioural kernels against SciPy, statsmodels and brute force."""
 
+import operator
 from itertools import product
 
 import numpy as np
@@ -98,6 +99,16 @@ def test_a_few_large_groups_that_move_as_one_keep_the_level_of_skewed_scores(siz
     assert misses((top / bottom).student(), truth[1]) <= 0.06
     slopes = [significance.line(doses, row * 1.0, units[:, None])[0] for row in scores[:300]]
     assert np.mean([misses(slope, (truth[2] - truth[0]) / 2) for slope in slopes]) <= 0.06
+
+
+def test_care_for_uneven_groups_never_narrows_a_paired_interval():
+    rng, units = np.random.default_rng(0), np.repeat(np.arange(33), [20] * 3 + [1] * 30)
+    a, b = rng.normal(size=(2, 500, len(units))) / 3 + rng.normal(size=(500, 33))[:, units] + 9
+    plain = [intervals.pooled(*intervals.group_sums(x, units)) for x in (a, b)]
+    wide = [intervals.weighted_mean(x, units) for x in (a, b)]
+    for pair in (operator.sub, operator.truediv):
+        gain = pair(*wide).student().error / pair(*plain).student().error
+        assert gain.min() >= 1 - 1e-9 and gain.max() > 1.2
 
 
 @given(st.lists(st.integers(0, 6), min_size=2, max_size=60))
