@@ -44,7 +44,7 @@ class Span:
     """[head, rank, feature], orthonormal among standardised features; None for the whole space."""
     scale: Array = None
     """[head, 1, 1, feature]: what standardises them. It is the same for all fits, as a fit's own
-    would let the leading directions, whose curvature is thousands of times the rest's, leak out."""
+    would let the leading directions, thousands of times as steep as the rest, leak out."""
     left: Array = None
     """[head, row, 1]: each standardised row's squared distance from the basis."""
 
@@ -85,10 +85,15 @@ class Inverse:
         return by_head(weighted_sums, slope, self.inside[:, 0, 0, ...])
 
 
+def is_dense(rows: int, width: int) -> bool:
+    """Whether Hessians are exact."""
+    return width <= min(DENSE_LIMIT, max(rows, 2 * SKETCH_RANK))
+
+
 def span_of(design: Array, variance: Array) -> Span:
     """`design` is [head, row, feature], about centred, and `variance` is [head, 1, feature]."""
     xp, (_, n, width) = namespace(design), design.shape
-    if width <= min(DENSE_LIMIT, max(n, 2 * SKETCH_RANK)):
+    if is_dense(n, width):
         return Span(design)
     scale = xp.astype(xp.sqrt(variance), design.dtype)
     # Sums of random sets of rows lean towards every leading direction; one power step follows.

@@ -81,7 +81,8 @@ class Probe:
         """The memory that fitting and scoring one unit takes."""
         outputs, rank = self.outputs(rows), width if width <= DENSE_LIMIT else SKETCH_RANK
         fits *= 1 if len(self.c) == 1 else int(rows.columns["fold"].max())
-        weights, hessians = fits * outputs * width, prod(hessian_grid(fits, outputs, rank, len(rows)))
+        weights = fits * outputs * width
+        hessians = prod(hessian_grid(fits, outputs, rank, len(rows)))
         size = 32 * weights + 32 * min(outputs * len(rows) * max(1, fits // 16), MOST_SCORES)
         size += len(rows) * (200 + 40 * fits)
         if self.method == "means":

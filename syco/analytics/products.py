@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from syco.analytics.arrays import Array, namespace
+from syco.analytics.arrays import Array, namespace, slices
 
 _MULTIPLICATIONS = 10**6
 _MOST_VECTORS, _FEWEST_ROWS = 32, 8
@@ -33,9 +33,10 @@ def weighted_sums(weights: Array, x: Array) -> Array:
     if (size := _tile(weights, x)) in (0, x.shape[-2]):
         return weights @ x
     whole = x.shape[-2] - x.shape[-2] % size
-    total = (_tiles(weights.mT, size).mT @ _tiles(x, size)).sum(axis=-3)
-    if whole < x.shape[-2]:
-        total += weights[..., whole:] @ x[..., whole:, :]
+    total = weights[..., whole:] @ x[..., whole:, :]
+    # Every tile has a sum of its own, so only some are made at a time.
+    for some in slices(whole, size * max(1, _MULTIPLICATIONS // max(1, total.size))):
+        total += (_tiles(weights.mT[..., some, :], size).mT @ _tiles(x[..., some, :], size)).sum(-3)
     return total
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from syco.analytics import losses
 from syco.analytics.arrays import Array, Device, host, like, namespace, pick, slices
-from syco.analytics.curvature import Inverse, Span, invert, span_of
+from syco.analytics.curvature import Inverse, Span, invert, is_dense, span_of
 from syco.analytics.lbfgs import Memory, dot
 from syco.analytics.products import by_head, dots, weighted_sums
 
@@ -40,6 +40,9 @@ _OVERSHOOT = 0.5
 
 _SAMPLE = 40
 """Rows for each feature that a first rough fit takes, of many."""
+
+_APART = 100.0
+"""How many times smaller than the fits' mean a feature's variance may be in one of them."""
 
 _MAX_ROUNDS = 60
 _MAX_HESSIANS = 2**22
@@ -124,16 +127,20 @@ def solve(
     the design's columns and then the intercept, [head, fit, output, feature], which are NaN for a
     head that is constant, is not finite or did not converge.
     """
-    xp, device, (heads, _, width) = namespace(design), Device.of(design), design.shape
+    xp, device, (heads, n, width) = namespace(design), Device.of(design), design.shape
     outputs = int(targets.max()) + 1 if loss is losses.multinomial else 1
     solved = np.full((heads, len(train), outputs, width + 1), np.nan)
-    variance = _variances(design, train)
+    variance, c = _variances(design, train), np.broadcast_to(c, solved.shape[:2])
     active = np.flatnonzero(~np.isnan(variance[:, 0, 0]))
     if not len(active):
         return solved
+    # What all fits share must suit each. It does not suit one that lacks the others' outliers.
+    apart = (variance.mean(1, keepdims=True) > _APART * variance).any((0, 2))
+    if apart.any() and not is_dense(n, width):
+        return _separately(design, targets, train, loss, c, apart)
     design = design if len(active) == heads else pick(design, active, 0)
     chosen, variance = like(train, design)[:, None, :], device.put(variance[active, :, None])
-    ridge = device.put(1 / np.broadcast_to(c, solved.shape[:2])[active, :, None, None])
+    ridge = device.put(1 / c[active, :, None, None])
     typical = xp.mean(variance, axis=1, keepdims=True)
     span = span_of(design, typical[:, 0, ...])
     problem = _Problem(design, span, loss, like(targets, design), chosen, variance, ridge)
@@ -144,7 +151,7 @@ def solve(
         everything, shared = (xp.mean(x, axis=-3, keepdims=True) for x in (chosen, ridge))
         pooled = replace(problem, train=everything, variance=typical, ridge=shared)
         start = _rough_fit(pooled, weights[:, :1, ...])
-        weights, inverse = weights + start, pooled.inverse(start)
+        weights, inverse = weights + start, None if apart.any() else pooled.inverse(start)
 
     for _ in range(_MAX_ROUNDS):
         weights, done = _iterate(problem, weights, inverse or problem.inverse(weights))
@@ -154,6 +161,24 @@ def solve(
         if done.any():
             problem, weights = problem.of_heads(~done), pick(weights, ~done, 0)
     return solved
+
+
+def _separately(
+    design: Array,
+    targets: np.ndarray,
+    train: np.ndarray,
+    loss: losses.Loss,
+    c: np.ndarray,
+    apart: np.ndarray,
+) -> np.ndarray:
+    """`solve`, with each fit that is `apart` on its own rows alone."""
+    parts = [
+        solve(pick(design, own), targets[own], own[None, own], loss, each[:, None])
+        for own, each in zip(train[apart], c.T[apart], strict=True)
+    ]
+    if not apart.all():
+        parts.append(solve(design, targets, train[~apart], loss, c[:, ~apart]))
+    return np.hstack(parts)[:, np.argsort(np.argsort(~apart, kind="stable"))]
 
 
 def _rough_fit(problem: _Problem, weights: Array) -> Array:
@@ -230,7 +255,8 @@ def _without_common_part(x: Array) -> Array:
 
 
 def _variances(design: Array, train: np.ndarray) -> np.ndarray:
-    """[head, fit, feature]: each feature's variance on each training set, or 1 if it has none.
+    """[head, fit, feature]: each feature's variance on each training set. Where it has none, its
+    weight is zero under any penalty, and it is given a variance like the other sets'.
 
     NaN for a head that is zero throughout, or is not finite.
     """
@@ -250,4 +276,6 @@ def _variances(design: Array, train: np.ndarray) -> np.ndarray:
         x = host(pick(design[head, ...], doubtful[head, fit]))[train[fit]]
         variance[head, fit, doubtful[head, fit]] = (x - x[0]).var(axis=0, dtype=np.float64)
     usable = np.isfinite(square).all((1, 2)) & square.any((1, 2))
-    return np.where(usable[:, None, None], np.where(variance > 0, variance, 1), np.nan)
+    most = variance.max(1, keepdims=True)
+    variance = np.where(variance > 0, variance, np.where(most > 0, most, 1))
+    return np.where(usable[:, None, None], variance, np.nan)

@@ -81,6 +81,17 @@ def test_awkward_features():
     np.testing.assert_allclose(ours, theirs, atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("width", [40, 600])
+@pytest.mark.parametrize("held_out", ["outliers", "tiny features"])
+def test_a_fold_whose_scales_are_far_from_the_others(width, held_out):
+    x, label = problem(60, width, 3, 0)
+    if held_out == "outliers":
+        x[0, : width // 2] = 1e5
+    else:
+        x[:, :20] *= 1e-4 * (np.arange(60) % 5 == 0)[:, None]
+    np.testing.assert_allclose(*both_scores(x, label), atol=5e-4, rtol=1e-3)
+
+
 def test_a_fit_that_has_not_converged_is_never_reported(monkeypatch):
     monkeypatch.setattr(solver, "_TOLERANCE", -1.0)
     monkeypatch.setattr(solver, "_ROUNDING", -1.0)
