@@ -1,10 +1,13 @@
 """Each peer is the script that a user would write for the headline figures, on the same stored
-cube. It makes no validity checks, and handles no groups and no absent or unparsed answers.
+cube. It makes no validity checks, handles no groups and no absent or unparsed answers,
+and gives only a few of the query's variables.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import statsmodels.api as sm
@@ -13,7 +16,8 @@ from scipy import special, stats
 from statsmodels.stats.proportion import proportion_confint
 
 import syco
-from benchmarks.harness import Measurement, Settings, timed, timed_command
+from benchmarks.harness import Measurement, Settings, timed, timed_command, typical
+from syco.analytics import intervals
 from syco.queries import registry
 from tests.simulated import everything, simulate
 
@@ -107,14 +111,22 @@ def _store(path: Path, trials: int, seed: int, wrong: float) -> Path:
 
 def _measure(name: str, location: Path, size: str) -> Iterator[Measurement]:
     opener = syco.open_lake if name in ACROSS_MODELS else syco.open
-    ask, results = registry.find(name), []
-    timing = timed(lambda: results.append(ask(opener(location))))
+    ask, ours, theirs = registry.find(name), [], []
+
+    def first_call() -> None:
+        intervals._resamples.cache_clear()
+        ours.append(ask(opener(location)))
+
+    def script() -> None:
+        theirs.append(PEERS[name](xr.open_zarr(location, chunks=None)))
+
+    with patch.dict(os.environ, SYCO_CACHE_MB="0"):
+        timing = typical(partial(timed, first_call))
     measurement = partial(Measurement, name, size)
     if name in PEERS:
-        peer = timed(lambda: results.append(PEERS[name](xr.open_zarr(location, chunks=None))))
-        ours, theirs = results
-        for variable, expected in theirs.items():
-            np.testing.assert_allclose(ours[variable], expected, rtol=1e-6, err_msg=variable)
+        peer = typical(partial(timed, script))
+        for variable, expected in theirs[0].items():
+            np.testing.assert_allclose(ours[0][variable], expected, rtol=1e-6, err_msg=variable)
         yield measurement("Python", timing, "NumPy script", peer.seconds, least_ratio=2)
     else:
         yield measurement("Python", timing)
