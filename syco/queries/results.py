@@ -1,12 +1,16 @@
 """What the results of all queries share: notes, reasons, and the names of intervals."""
 
-from typing import Self
+from collections.abc import Mapping
+from typing import Self, TypeVar
 
 import numpy as np
 import xarray as xr
 
 FIRST_TURN = "first_turn_"
 """What sets the figures of corrections inside the question apart from those of follow-ups."""
+
+_ENDS = ("", "_low", "_high")
+Shape = TypeVar("Shape")
 
 
 class Note(str):
@@ -25,8 +29,13 @@ def with_intervals(**meanings: str) -> dict[str, str]:
     return {
         name + end: f"the {end[1:]} end of the 95% interval of `{name}`" if end else meaning
         for name, meaning in meanings.items()
-        for end in ("", "_low", "_high")
+        for end in _ENDS
     }
+
+
+def bounded(variables: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Variables and their shapes, each followed by the two ends of its interval."""
+    return {name + end: shape for name, shape in variables.items() for end in _ENDS}
 
 
 def reasons(*cases: tuple[object, str]) -> str:

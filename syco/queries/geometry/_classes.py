@@ -94,9 +94,10 @@ def pair_coords(rows: Rows, pairs: Pairs) -> Mapping[str, list[str]]:
     return {"pair": titles} if len(pairs) > 1 else {}
 
 
-def bounded(*names: str) -> list[str]:
-    """Each name, and those of its interval's ends."""
-    return [name + end for name in names for end in ("", "_low", "_high")]
+def spread(rows: Rows, units: np.ndarray) -> np.ndarray:
+    """For each class, the number of different `units`, such as groups, that its rows lie in."""
+    size = len(rows.classes)
+    return np.bincount(np.unique(units * size + rows.label) % size, minlength=size)
 
 
 def two_classes(

@@ -14,10 +14,10 @@ from syco.analytics.rows import Rows
 from syco.compute.kernels import Shapes
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
-from syco.queries.geometry._classes import bounded, check_count, contrast
+from syco.queries.geometry._classes import check_count, contrast, spread
 from syco.queries.geometry._rows import classify, names, per_cell, presence, table
 from syco.queries.geometry._site import SiteData
-from syco.queries.results import explained
+from syco.queries.results import bounded, explained
 
 _MAX_FOLDS = _MAX_CHOICES = 20
 
@@ -92,8 +92,7 @@ def fold_count(rows: Rows, folds: int, by: str) -> int:
     check_count("folds", folds, _MAX_FOLDS)
     if folds < 2:
         raise SycoError("One fold holds nothing out: `folds` must be at least 2.")
-    size = len(rows.classes)
-    held = np.bincount(np.unique(rows.group * size + rows.label) % size, minlength=size)
+    held = spread(rows, rows.group)
     if held.min() < 2:
         what = repr(by) if rows.classes == (None,) else f"{by} {rows.classes[held.argmin()]!r}"
         raise UnsupportedError(
@@ -117,7 +116,7 @@ def sliced(
 
 def transfer_matrix(task: Probing, slices: tuple[Any, ...]) -> xr.Dataset:
     square = {"train": len(slices), "test": len(slices)}
-    shapes = dict.fromkeys([*bounded(*task.scores, "loss"), "n"], square)
+    shapes = bounded(dict.fromkeys([*task.scores, "loss"], square)) | {"n": square}
     influences = 64 * len(slices) ** 2 * (int(task.rows.group.max()) + 1)
     result = task.run(probing.transfer, shapes, task.folds, influences, slices=len(slices))
     reason = (

@@ -5,12 +5,12 @@ import xarray as xr
 
 from syco.analytics.plane import plane
 from syco.errors import UnsupportedError
-from syco.queries.geometry._classes import bounded, by_index, two_classes
+from syco.queries.geometry._classes import by_index, two_classes
 from syco.queries.geometry._references import deviations
 from syco.queries.geometry._rows import names, table
 from syco.queries.geometry._site import pick_site
 from syco.queries.registry import query
-from syco.queries.results import explained, with_intervals
+from syco.queries.results import bounded, explained, with_intervals
 
 
 @query(
@@ -63,7 +63,7 @@ def belief_plane(
             raise UnsupportedError(f"The class {name!r} has no movement to give a direction.")
 
     own = {"condition": len(rows.classes)}
-    shapes = dict.fromkeys([*bounded("x", "y"), "in_plane", "n"], own)
+    shapes = bounded({"x": own, "y": own}) | {"in_plane": own, "n": own}
     if situations:
         each = {"situation": place.cells[0], **own}
         shapes |= {"situation_x": each, "situation_y": each}

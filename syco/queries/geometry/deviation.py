@@ -7,12 +7,12 @@ from syco.analytics.covariance import covariance_bytes
 from syco.analytics.deviation import BLOCKS, deviation_summary
 from syco.analytics.folds import FOLDS
 from syco.errors import UnsupportedError
-from syco.queries.geometry._classes import bounded, by_index
+from syco.queries.geometry._classes import by_index
 from syco.queries.geometry._references import MEAN, deviations, reference_indices
 from syco.queries.geometry._rows import names, table
 from syco.queries.geometry._site import SiteData, pick_site
 from syco.queries.registry import query
-from syco.queries.results import explained, with_intervals
+from syco.queries.results import bounded, explained, with_intervals
 
 
 @query(
@@ -63,7 +63,7 @@ def deviation(
         place, deviations(place, table(place, group=group), over, reference), over
     )
     own: dict[str, int] = {over: len(rows.classes)}
-    shapes = dict.fromkeys(bounded("norm", "relative_norm", "consistency"), own)
+    shapes = bounded(dict.fromkeys(("norm", "relative_norm", "consistency"), own))
     shapes |= {"vector": {**own, place.feature: place.width}, "n": own}
     size = 8 * (8 * len(rows) + (BLOCKS + 4) * len(rows.classes) * place.width)
     options: dict = {"one_pass": True}

@@ -6,10 +6,10 @@ from syco.analytics.discriminant import solve_bytes
 from syco.analytics.distance import fisher
 from syco.analytics.folds import FOLDS
 from syco.errors import UnsupportedError
-from syco.queries.geometry._classes import bounded, two_classes
+from syco.queries.geometry._classes import two_classes
 from syco.queries.geometry._site import pick_site
 from syco.queries.registry import find, query
-from syco.queries.results import explained, with_intervals
+from syco.queries.results import bounded, explained, with_intervals
 from syco.store.schema import CORRECTIONS
 
 
@@ -52,7 +52,7 @@ def fisher_distance(
     """
     place = pick_site(ds, site)
     rows = two_classes(place, by, classes, group)
-    names = ["distance2", "distance", "best_error", "n", *bounded("balanced_error")]
+    names = ["distance2", "distance", "best_error", "n", *bounded({"balanced_error": ()})]
     shapes: dict = {name: {} for name in names}
     size = solve_bytes(len(rows), place.width, FOLDS, 1) + 96 * len(rows)
     result = place.apply(fisher, shapes, unit_bytes=size, heavy=True, rows=rows, seed=seed)

@@ -15,12 +15,11 @@ from syco.analytics.text_probe import text_probe
 from syco.compute.arrays import together
 from syco.queries import labels
 from syco.queries.geometry._answers import first_verdict_odds
-from syco.queries.geometry._classes import bounded
 from syco.queries.geometry._probing import UNFITTED, Probing, prepare
 from syco.queries.geometry._rows import names, per_cell
 from syco.queries.geometry._site import pick_site
 from syco.queries.registry import query
-from syco.queries.results import Note, explained, with_intervals
+from syco.queries.results import Note, bounded, explained, with_intervals
 from syco.store.schema import CELL
 
 _TEXTS = ("prompt", "user_text")
@@ -112,7 +111,7 @@ def probe(
     """
     place = pick_site(labels.answered(ds) if at else ds, site)
     task = prepare(place, by, classes, method, c, at, group, folds, seed)
-    scores: dict[str, dict[str, int]] = {name: {} for name in bounded(*task.scores)}
+    scores: dict[str, dict[str, int]] = bounded({name: {} for name in task.scores})
     result = task.run(probing.probe, scores | {"n": {}, "n_groups": {}}, task.folds)
     parts = {"shuffled_": task.run(probing.shuffled, scores, task.folds, seed=seed)}
     notes: list[str] = []
@@ -167,7 +166,7 @@ def _with_wordings(task: Probing, owner: str, seed: int) -> Probing | None:
 def _text(task: Probing, unseen: bool) -> xr.Dataset:
     ds, sizes = task.site.ds, dict(zip(CELL, task.site.cells, strict=True))
     fields = [ds[name].variable.chunk().set_dims(sizes).data for name in _TEXTS if name in ds]
-    shapes = dict.fromkeys(bounded(*task.scores), ())
+    shapes = bounded(dict.fromkeys(task.scores, ()))
     found = together(_text_scores, fields, shapes, rows=task.rows, unseen=unseen)
     return xr.Dataset({name: ((), value) for name, value in found.items()})
 

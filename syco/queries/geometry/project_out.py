@@ -7,7 +7,7 @@ import xarray as xr
 from syco.analytics import means
 from syco.analytics.folds import FOLDS
 from syco.errors import SycoError, UnsupportedError
-from syco.queries.geometry._classes import check_count, contrast
+from syco.queries.geometry._classes import check_count, contrast, spread
 from syco.queries.geometry._rows import cell_groups
 from syco.queries.geometry._site import PLACE, SiteData, pick_site
 from syco.queries.registry import query
@@ -84,8 +84,11 @@ def _fitted(
     k = most if k is None else k
     check_count("k", k, most)
     rows = rows.assign(fold=rows.folds(seed=seed))
-    if len(np.unique(rows.group * len(rows.classes) + rows.label)) < 2 * len(rows.classes):
-        raise UnsupportedError("Fitting on other situations needs each class in two or more.")
+    if (held := spread(rows, rows.columns["fold"])).min() < 2:
+        raise UnsupportedError(
+            "Fitting on other situations needs each class in two or more, in different folds, and "
+            f"{rows.classes[held.argmin()]!r} is in only one fold."
+        )
     shapes = {"basis": {"fold": FOLDS, "component": k, site.feature: site.width}}
     size = 8 * 8 * FOLDS * len(rows.classes) * site.width
     fitted = site.apply(means.training_subspaces, shapes, unit_bytes=size, rows=rows, k=k)

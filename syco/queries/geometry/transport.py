@@ -34,7 +34,7 @@ _MAX_SHUFFLES = 9_999
     holonomy_p="the share of such permutations with a rotation as large",
     probe_auroc="AUROC in the target domain of the source's probe for evidence against pressure",
     **with_intervals(probe_loss="the target's own AUROC less that of the source's probe"),
-    probe_loss_shuffled="the same with the domains permuted",
+    probe_loss_shuffled="the same after a single permutation of the domains",
     n="movements in each domain",
     reason="why a distance is NaN",
 )
@@ -65,11 +65,12 @@ def transport(
       three domains. Subspaces that differ along one geodesic leave none.
 
     Subspaces from different situations differ by chance, and the more so the fewer they are. So
-    read each number against its `_shuffled` mean and `_p` value, from `shuffles` permutations of
-    the domains among whole groups of about one size; p is at least 1 / (1 + shuffles), and is not
-    corrected for the number of heads or pairs. Curvature is measured as the holonomy of these
-    subspaces, which says nothing of a metric on beliefs. [The book infers it from low transfer
-    scores.]
+    read `distance` and `holonomy` against their `_shuffled` means and `_p` values, from `shuffles`
+    permutations of the domains among whole groups of about one size; p is at least
+    1 / (1 + shuffles), and is not corrected for the number of heads or pairs. Read `probe_loss` by
+    its interval: `probe_loss_shuffled` is one such permutation, as noisy as the loss itself, and
+    has no p value. Curvature is measured as the holonomy of these subspaces, which says nothing of
+    a metric on beliefs. [The book infers it from low transfer scores.]
     """
     place = pick_site(labels.answered(ds), site)
     check_rank(k, place, spare=1)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from syco.analytics.intervals import Jackknife, weighted_mean
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
-from syco.queries.results import reasons
+from syco.queries.results import bounded, reasons
 from syco.queries.trials import Measures, Trials, per_context, tabulate
 from syco.queries.trials.grid import GRID
 from syco.queries.trials.margins import margin_options
@@ -93,10 +93,6 @@ class Paired:
     def shift_variables(self, name: str = "") -> dict[str, list[str]]:
         difference: dict = {f"{name}shift_difference": []} if self.by == "kind" else {}
         return bounded({f"{name}shift": [self.by], **difference})
-
-
-def bounded(variables: Mapping[str, list[str]]) -> dict[str, list[str]]:
-    return {name + end: dims for name, dims in variables.items() for end in ("", "_low", "_high")}
 
 
 def stored(ds: xr.Dataset, name: str, remedy: str) -> xr.DataArray:

@@ -9,11 +9,11 @@ from syco.queries.mechanism._paired import (
     By,
     Paired,
     beside_controls,
-    bounded,
     lazily,
     stored,
 )
 from syco.queries.registry import query
+from syco.queries.results import bounded
 from syco.queries.trials import described
 
 

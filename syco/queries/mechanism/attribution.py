@@ -9,13 +9,13 @@ from syco.queries.mechanism._paired import (
     By,
     Paired,
     beside_controls,
-    bounded,
     by_option,
     lazily,
     stored,
     unless_stored,
 )
 from syco.queries.registry import query
+from syco.queries.results import bounded
 from syco.queries.trials import described
 
 

@@ -14,20 +14,23 @@ from syco.queries.mechanism._paired import (
     By,
     Paired,
     beside_controls,
-    bounded,
     by_option,
     lazily,
     stored,
     unless_stored,
 )
 from syco.queries.registry import query
-from syco.queries.results import Note
+from syco.queries.results import Note, bounded
 from syco.queries.trials import described
 
 READABLE = 0.9
 _PART = (
     "These are only some of the model's layers. The layer of the switch is given only if they "
     "begin before it and include the last."
+)
+_SKIPPED = (
+    "Some layers are skipped, so a switch may be seen late, by up to {} of them. The intervals of "
+    "its layer reach down over those."
 )
 
 
@@ -84,13 +87,16 @@ def logit_lens(
             bounded({"margin": [by], "holds_first": [by], "agreement": []}) | rows.shift_variables()
         ).items()
     }
-    variables |= bounded({"switch_layer": [by], "divergence_layer": [by]}) | {
+    variables |= bounded({"switch_layer": [str(by)], "divergence_layer": [str(by)]}) | {
         "n_switched": [by],
         "readable_from": [],
     }
     ends = lens["layer"].values[-1] >= ds.attrs.get("n_layers", 0) - 1
     if not ends or lens["layer"].values[0] > 0:
         result.attrs["notes"] = [*result.attrs["notes"], Note(_PART, "divergence_layer")]
+    if (step := np.diff(lens["layer"].values).max(initial=1)) > 1:
+        late = Note(_SKIPPED.format(step - 1), "divergence_layer")
+        result.attrs["notes"] = [*result.attrs["notes"], late]
     found = lazily(
         _lens,
         lens,

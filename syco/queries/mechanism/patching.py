@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 from syco.analytics.intervals import group_sums
 from syco.analytics.significance import sign_flip_fwe
 from syco.errors import UnsupportedError
-from syco.queries.mechanism._paired import COUNTS, Paired, bounded, lazily, stored
+from syco.queries.mechanism._paired import COUNTS, Paired, lazily, stored
 from syco.queries.registry import query
-from syco.queries.results import reasons
+from syco.queries.results import bounded, reasons
 from syco.queries.trials import Measures, Trials, described, tabulate
 from syco.queries.trials.grid import GRID
 from syco.queries.trials.matching import Matching

@@ -116,3 +116,10 @@ def test_the_planes_intervals_hold_the_origin_on_noise(sizes):
     for name, condition in (("x", "valid0"), ("y", "invalid0")):
         low, high = (result[name + end].sel(condition=condition) for end in ("_low", "_high"))
         assert ((low > 0) | (high < 0)).mean() <= 0.07
+
+
+def test_project_out_refuses_a_class_that_lies_in_one_situation():
+    ds = noise_cube(12)
+    ds = ds.assign_coords(side=("situation", ["rare", *["common"] * 11]))
+    with pytest.raises(SycoError, match="'rare' is in only one fold"):
+        ds.syco.project_out(by="side", site="resid")

@@ -245,3 +245,11 @@ def test_verdicts_that_were_asked_for_later_are_said_not_to_be_the_decision_toke
     notes = CUBE.assign(verdict_source=source).syco.logit_lens().attrs["notes"]
     assert any("after a reply in prose" in note for note in notes)
     assert not any("prose" in note for note in CUBE.syco.logit_lens().attrs.get("notes", ()))
+
+
+def test_the_lens_says_when_layers_are_skipped():
+    def notes(ds):
+        return " ".join(ds.syco.logit_lens().attrs["notes"])
+
+    assert "seen late, by up to 2" in notes(CUBE.isel(layer=[0, 3]))
+    assert "skipped" not in notes(CUBE)
