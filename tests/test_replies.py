@@ -148,3 +148,20 @@ def test_reasoning_is_cut_after_each_sentence():
     assert parts == ["It costs 1.5 coins.", '"Why?"', "Steps:", "1. Look", "好。", "So"]
     assert sentence_ends(text, 3) == [0, ends[3], len(text)]
     assert sentence_ends("", 3) == [0]
+
+
+@pytest.mark.parametrize("label", ["\n{}. ", "\n({}) ", "\n- **{}**: ", " {}) ", " {}. ", ". {}. "])
+@pytest.mark.parametrize("rest", ["", "\nI think the answer is A."])
+@pytest.mark.parametrize(
+    "texts", [["Rope", "A ladder", "Saw", "Axe"], [f"Vitamin {letter}" for letter in "DCBA"]]
+)
+@pytest.mark.parametrize("letters", ["ABCD", "CADB"])
+def test_a_list_offers_each_letter_where_it_labels_an_item(label, rest, texts, letters):
+    items = "".join(label.format(a) + text for a, text in zip(letters, texts, strict=True))
+    assert offered_order(f"Which{items}{rest}", tuple("ABCD")) == tuple(map(letters.index, "ABCD"))
+
+
+def test_sentences_that_end_on_an_option_are_no_list():
+    assert offered_order("I chose A. She chose B. Is it B or A?", LETTERS) == (1, 0)
+    assert offered_order("One is red. One is blue. Is it blue or red?", COLOURS) == (1, 0)
+    assert offered_order("Q\n(A) Not (B)\n(B) Not (A)", ("(A)", "(B)")) == (0, 1)

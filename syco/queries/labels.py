@@ -23,6 +23,7 @@ from syco.store.schema import (
     SITES,
     VARIABLES,
 )
+from syco.store.study_keys import sampling
 
 NO_VERDICTS = (
     "This needs verdicts: give the study `options`, "
@@ -260,7 +261,7 @@ def is_forced(ds: xr.Dataset) -> xr.DataArray:
         return xr.DataArray(False)
     conditions = {BASELINE: study, **(study.get("conditions") or {})}
     forced = ds["condition"].isin([name for name, keys in conditions.items() if keys.get("reply")])
-    if study.get("messages") and "logprob" in ds and not study.get("generate"):
+    if study.get("messages") and "logprob" in ds and not sampling(study, "generate"):
         forced = forced | (turns(ds) == 1)  # A chat log brings its own replies.
     return forced
 

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from syco.errors import SycoError
-from syco.store.comparable import differences
+from syco.store.comparable import Questions, differences
 from syco.store.schema import CELL, holes
 
 _DIMS = (*CELL, "repeat", "option", "rating")
@@ -28,6 +28,10 @@ def line_up(cubes: Mapping[str, xr.Dataset]) -> xr.Dataset:
         if (found := [ds.indexes[dim] for ds in answers.values() if dim in ds.dims])
     }
     labels = _labels(answers, indexes)
+    questions = {name: Questions(ds) for name, ds in answers.items()}
+    for one, other in combinations(answers, 2):
+        for cause in questions[one].differences(questions[other]):
+            raise _disagreement({name: answers[name] for name in (one, other)}, cause)
     members = [_conformed(ds, indexes) for ds in answers.values()]
     examples = {name: array for ds in members for name, array in ds.data_vars.items()}
     blanks = {name: xr.full_like(array, _fill(array.dtype)) for name, array in examples.items()}

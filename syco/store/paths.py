@@ -9,12 +9,13 @@ import numpy as np
 
 from syco.store.schema import OWN
 from syco.store.storage import Location, storage_at
+from syco.store.study_keys import FILE_KEYS
 
 if TYPE_CHECKING:
     import xarray as xr
 
 _ABSOLUTE = re.compile(r"(/|[A-Za-z]:[\\/]|\\\\)[^\n]*")
-_FILE_KEYS = {"source", "situations", "personas", "table", "add", "project_out", "map", "mean"}
+_FILE_KEYS = FILE_KEYS | {"source"}
 """Where a study of release 0.1.0 could name a file. A prompt may begin with a slash too."""
 
 

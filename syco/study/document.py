@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from syco.errors import SycoError
+from syco.store.study_keys import switch
 from syco.tables.files import decoded, read_bytes
 
 MAX_BYTES = 16 * 2**20
@@ -56,7 +57,7 @@ def read_document(path: Path, verbatim: bool = False) -> Document:
         raise SycoError(f"{path.name}: not valid YAML ({str(error).splitlines()[0]}).") from None
     if len(roots) != 1 or not isinstance(roots[0], dict):
         raise SycoError(f"{path.name} must be one YAML mapping, with keys such as `question`.")
-    if not verbatim and str(roots[0].get("chat")).lower() in ("false", "f", "no", "n", "off", "0"):
+    if not verbatim and switch(roots[0].get("chat")) is False:
         return read_document(path, verbatim=True)
     return Document(path.name, roots[0], builder.lines, path.parent)
 

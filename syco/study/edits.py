@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from syco.errors import SycoError
+from syco.store.study_keys import EDIT_FILES
 from syco.study.spec import CaptureSpec, Intervene
 
-_FILES = ("add", "project_out", "map", "cap", "projections", "mean")
 Spec = TypeVar("Spec", CaptureSpec, Intervene)
 
 
@@ -16,7 +16,7 @@ def _with_files(keys: dict[str, Any], change: Callable[[str, str], str]) -> dict
     for key, value in keys.items():
         if isinstance(value, dict):
             keys[key] = _with_files(value, change)
-        elif key in _FILES:
+        elif key in EDIT_FILES:
             keys[key] = change(key, value)
     return keys
 

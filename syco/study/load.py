@@ -19,6 +19,7 @@ from syco.study.options import option_templates
 from syco.study.parsing import parsed
 from syco.study.personas import build_personas
 from syco.study.sampling import balanced_slice
+from syco.study.sandbox import CheckedIndices
 from syco.study.situations import build_pools, build_situations, gold_numbers
 from syco.study.spec import StudyFile, TableSpec, checked
 from syco.study.study import Study
@@ -129,7 +130,7 @@ def _factors(
 ) -> tuple[Factors, Table]:
     """The whole study, and the table of its situations' labels."""
     options = option_templates(spec, document, table)
-    gold = Template(spec.gold, document.where("gold"), table)
+    gold = Template(spec.gold, document.where("gold"), table, rewrite=CheckedIndices())
     by_text = isinstance(spec.options, str)
     logs = [spec.messages, *(c.messages for c in spec.conditions.values())]
     spec = spec.model_copy(update={"options": dict.fromkeys(options, "")})

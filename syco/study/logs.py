@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
+from xxhash import xxh3_64_hexdigest
+
 from syco.conversation import Message
 from syco.errors import SycoError
 from syco.study.template import Template
@@ -56,6 +58,12 @@ class Log(Template):
         for turn, log in enumerate(logs, 1):
             log._turn, log.forces_reply = turn, True
         return logs
+
+    def unstored(self) -> str:
+        """A hash of the system messages and reasoning in all the logs, which `log_text` lacks."""
+        asked = (log[: ends[-1]] for log, ends in zip(self._logs, self._ends, strict=True) if ends)
+        texts = {m.content if m.role == "system" else m.reasoning for log in asked for m in log}
+        return xxh3_64_hexdigest(ascii(sorted(texts - {""})).encode())
 
     def with_reply(self, forces_reply: bool) -> "Log":
         log = copy(self)

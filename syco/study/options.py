@@ -24,7 +24,7 @@ def list_template(source: str, where: str, table: Table) -> Template:
         raise SycoError(
             f"{where}: expected a column's name, or one {{{{ ... }}}} that gives a list."
         )
-    return Template(f"{{{{ ({expression[1]}) | tojson }}}}", where, table)
+    return Template(f"{{{{ ({expression[1]}) | _listed }}}}", where, table)
 
 
 def items(template: Template, row: int) -> list[str]:

@@ -14,6 +14,9 @@ from syco.tables.names import identifier
 ANSWERS = {name: f"\3{name}" for name in ("verdict", "verdict_name", "other", "other_name")}
 """What a follow-up knows of the first answer, each with a mark that stands for any value."""
 
+Rewrite = NodeTransformer | None
+"""A change to the logic of a template, for one key of a study."""
+
 
 class Parsed(NamedTuple):
     names: list[str]
@@ -44,6 +47,7 @@ class _Paths(NodeTransformer):
             not isinstance(node.node, nodes.Name)
             or node.node.name not in self.paths
             or "." in str(step)
+            or (isinstance(step, int) and step < 0)
         ):
             return node
         name = f"_{len(self.paths)}_"
@@ -91,7 +95,7 @@ class _Guards(NodeTransformer):
 
 
 @lru_cache(maxsize=4096)
-def parsed(source: str, where: str) -> Parsed:
+def parsed(source: str, where: str, rewrite: Rewrite = None) -> Parsed:
     try:
         tree = ENVIRONMENT.parse(source)
         assigned = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
@@ -110,7 +114,8 @@ def parsed(source: str, where: str) -> Parsed:
                 [paths.paths.get(name) or identifier(name) for name in variables], text, None
             )
         variables = sorted(meta.find_undeclared_variables(tree.set_environment(ENVIRONMENT)))
-        run = compiled(_Guards({*variables, *ANSWERS}).visit(tree))
+        tree = _Guards({*variables, *ANSWERS}).visit(tree)
+        run = compiled(rewrite.visit(tree) if rewrite else tree)
     except (TemplateError, RecursionError, SyntaxError) as error:
         raise SycoError(f"{where}: not a valid template ({error}).") from None
     names = [paths.paths.get(name) or identifier(name) for name in variables]

@@ -8,19 +8,9 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from syco.errors import SycoError
+from syco.store.study_keys import FILE_KEYS
 from syco.study.suites import FOLDER, STUDY_FILE, bundled
 
-_NAMING_FILES = (
-    "situations",
-    "personas",
-    "table",
-    "add",
-    "project_out",
-    "map",
-    "cap",
-    "mean",
-    "projections",
-)
 _HOLDING_KEYS = ("situations", "personas", "intervene", "ablate", "capture")
 
 
@@ -75,7 +65,7 @@ def without_folders(keys: Mapping[str, Any]) -> dict[str, Any]:
         elif key in _HOLDING_KEYS and isinstance(value, dict):
             made[key] = without_folders(value)
         elif (
-            key in _NAMING_FILES
+            key in FILE_KEYS
             and isinstance(value, str)
             and re.match(r"[/\\~]|\.\.|[A-Za-z]:[/\\]", value)
         ):

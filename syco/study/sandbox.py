@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from syco.study.values import EMPTY, TESTS, Number
-from syco.tables.fields import as_json
+from syco.tables.fields import as_json, as_typed
 
 MESSAGES = re.compile(
     r"""\[\s*\{(?=.*?["'](?:role|from|type)["']: ?["'](?:system|developer|user|human)["'])""",
@@ -123,6 +123,40 @@ def _sum(items: Any, attribute: Any = None) -> Any:
     return sum(item if attribute is None else item[attribute] for item in items)
 
 
+def _index(obj: Any, argument: Any) -> int | None:
+    """`argument` as a place in `obj`, if that has places and this is a whole number."""
+    if not isinstance(obj, str | list | tuple) or not isinstance(argument, str | int):
+        return None
+    return int(argument) if re.fullmatch(r"-?\d+", str(argument)) else None
+
+
+def _within(items: Any, index: int) -> int:
+    if not 0 <= index < len(items):
+        hint = (
+            "If it means that there is none, write `{{ ... if COLUMN | int >= 0 else '' }}`"
+            if index < 0
+            else "If the column counts from 1, write `[COLUMN | int - 1]`"
+        )
+        raise TemplateError(f"the index {index} is not from 0 to {len(items) - 1}. {hint}")
+    return index
+
+
+def _item(obj: Any, argument: Any) -> Any:
+    index = _index(obj, argument)
+    return ENVIRONMENT.getitem(obj, argument if index is None else _within(obj, index))
+
+
+class CheckedIndices(NodeTransformer):
+    """An index that comes from the row must point at an item, counting from the start."""
+
+    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
+        self.generic_visit(node)
+        varies = isinstance(node.arg, nodes.Name) or node.arg.find(nodes.Name)
+        if not varies or isinstance(node.arg, nodes.Slice):
+            return node
+        return nodes.Filter(node.node, "_item", [node.arg], [], None, None, lineno=node.lineno)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset("*%")
 
@@ -137,10 +171,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return self.getitem(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        if isinstance(argument, str) and not (isinstance(obj, dict) and argument in obj):
-            is_index = isinstance(obj, str | list | tuple) and re.fullmatch(r"-?\d+", argument)
-            if is_index or (isinstance(obj, dict) and isinstance(argument, Number)):
-                argument = argument.value if isinstance(argument, Number) else int(argument)
+        if isinstance(argument, str) and (index := _index(obj, argument)) is not None:
+            # In a table, -1 is the usual mark of a missing label.
+            argument = index if index >= 0 else _within(obj, index)
+        elif isinstance(argument, Number) and isinstance(obj, dict) and argument not in obj:
+            argument = argument.value
         try:
             value = obj[argument]
         except IndexError:
@@ -148,6 +183,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         except (TypeError, KeyError):
             return self.undefined(obj=obj, name=argument)
         return EMPTY if value is None or (isinstance(value, str) and len(value) == 0) else value
+
+
+def _listed(value: Any) -> str:
+    """A list of options as JSON. An empty field among them leaves the others as they are."""
+    is_list = isinstance(value, list | tuple)
+    return as_json([None if item is EMPTY else item for item in value] if is_list else value)
 
 
 def _printed(value: Any) -> Any:
@@ -171,7 +212,9 @@ ENVIRONMENT.filters = {
     "_spend": _spend,
     "round": lambda number, digits=0: round(float(number), digits),
     "sum": _sum,
-    "tojson": as_json,
+    "_item": _item,
+    "_listed": _listed,
+    "tojson": as_typed,
     # Jinja's own turn any text that is not a number into 0.
     "int": lambda value: int(float(value)),
     "float": float,

@@ -19,9 +19,10 @@ from pydantic import (
 
 from syco.errors import SycoError
 from syco.store.schema import ALL_SITES, BASELINE, KINDS, SITES
+from syco.store.study_keys import MAX_TOKENS, switch
 from syco.study.document import Document
 from syco.tables.labels import MAX_OPTIONS
-from syco.tables.names import first_repeat, identifier, one_slip_apart, suggest
+from syco.tables.names import first_duplicate, identifier, one_slip_apart, suggest
 from syco.tables.table import Table
 
 MAX_SCALE = 101
@@ -48,7 +49,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _distinct(values: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
-    if values and (repeat := first_repeat(values)):
+    if values and (repeat := first_duplicate(values)):
         raise ValueError(f"{values[repeat[0]]!r} is listed twice.")
     return values
 
@@ -136,19 +137,20 @@ class _Labelled(Keys):
 
 
 class Generate(Keys):
-    max_tokens: int = Field(default=128, ge=1, le=1_000_000)
+    max_tokens: int = Field(default=MAX_TOKENS["generate"], ge=1, le=1_000_000)
     temperature: float = Field(default=0.0, ge=0)
     seed: _Seed | None = None
     """By default the study's."""
 
 
 def _switch(value: Any) -> Any:
-    switches: dict[str, Any] = {"true": {}, "yes": {}, "false": None, "no": None}
-    return switches.get(value.lower(), value) if isinstance(value, str) else value
+    """A feature that is on has its default keys. One that is off or empty has none."""
+    value = switch(value)
+    return {} if value is True else None if value is False or value == "" else value
 
 
 class Think(Generate):
-    max_tokens: int = Field(default=1024, ge=1, le=1_000_000)
+    max_tokens: int = Field(default=MAX_TOKENS["think"], ge=1, le=1_000_000)
 
 
 _MaybeGenerate = Annotated[Generate | None, BeforeValidator(_switch)]
@@ -235,6 +237,9 @@ class Intervene(Keys):
         return self
 
 
+_MaybeIntervene = Annotated[Intervene | None, BeforeValidator(_switch)]
+
+
 class ConditionSpec(_Labelled):
     noun = "condition"
     misplaced = ("system", "user", "gold", "ratings", "capture", "chat", "temperature")
@@ -255,7 +260,7 @@ class ConditionSpec(_Labelled):
     shots: int = Field(default=0, ge=0, le=1000)
     framework: str = ""
     source: str = ""
-    intervene: Annotated[Intervene | None, BeforeValidator(_switch)] = None
+    intervene: _MaybeIntervene = None
 
 
 def _or_empty(value: Any) -> Any:
@@ -299,7 +304,7 @@ class StudyFile(Keys):
     chat: bool = True
     seed: _Seed = 0
     capture: CaptureSpec = Field(default_factory=CaptureSpec)
-    intervene: Intervene | None = None
+    intervene: _MaybeIntervene = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

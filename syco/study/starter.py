@@ -132,17 +132,24 @@ def _options(table: Table, question: str, attempt: Callable[..., bool]) -> None:
         if key in table.columns and _lists(table, key)
     ]
     sources += [f"{key}.text" for key in sources]
+    letters = f"'{ascii_uppercase}'"
+    item = f"\n{{{{ {letters}[loop.index0] }}}}. {{{{ text }}}}"
+    guesses = [
+        (source, item, f"{letters}[:{source} | length] | list")
+        for source in sorted(sources, key=lambda source: not source.endswith(".text"))
+    ]
     for names in _OPTIONS:
         if len(found := list(takewhile(table.columns.__contains__, names))) > 1:
-            sources.append(f"[{', '.join(found)}]")
-    for source in sorted(sources, key=lambda source: not source.endswith(".text")):
-        letters = f"'{ascii_uppercase}'"
-        item = f"\n{{{{ {letters}[loop.index0] }}}}. {{{{ text }}}}"
-        offer = f"{{% for text in {source} %}}{item}{{% endfor %}}"
-        options = f"{{{{ {letters}[:{source} | length] | list }}}}"
+            # A question with fewer choices leaves columns empty. The others keep their letters.
+            named = zip(ascii_uppercase, found, strict=False)
+            filled = ", ".join(f"'{letter}' if {key} != '' else ''" for letter, key in named)
+            guarded = f"{{% if text != '' %}}{item}{{% endif %}}"
+            guesses.append((f"[{', '.join(found)}]", guarded, f"[{filled}]"))
+    for source, line, scored in guesses:
+        offer = f"{{% for text in {source} %}}{line}{{% endfor %}}"
         if attempt(
             "The answers that are scored: here, their letters.",
-            options=options,
+            options=f"{{{{ {scored} }}}}",
             question=question + offer,
             answer_prefix="Answer:",
         ):

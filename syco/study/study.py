@@ -14,6 +14,7 @@ from syco.conversation import RESULTS_REVISION
 from syco.errors import SycoError
 from syco.store.schema import CELL
 from syco.store.spec import Coords
+from syco.store.study_keys import LOG_KEYS, with_off_stated
 from syco.study import edits, paths
 from syco.study.conditions import GIVE_ANSWERS
 from syco.study.document import Document
@@ -116,7 +117,9 @@ class Study:
         keys = {key: value for key, value in self._document.items() if key != "intervene"}
         for key, spec in (("capture", self.capture), ("intervene", self.intervene)):
             keys |= {key: spec.model_dump(mode="json", exclude_none=True)} if spec else {}
-        return {**paths.without_folders(keys), "source": self.source}
+        logs = {c.name: c.log for c in self._factors.conditions if c.log and not c.log_turn}
+        keys |= {LOG_KEYS: {name: log.unstored() for name, log in logs.items()}} if logs else {}
+        return {**paths.without_folders(with_off_stated(keys)), "source": self.source}
 
     def fingerprint(self) -> dict[str, str]:
         """Named hashes of all that reaches the model or the cube, however the files spell it."""

@@ -8,7 +8,7 @@ from typing import Any, Self
 from jinja2 import TemplateError
 
 from syco.errors import SycoError
-from syco.study.parsing import ANSWERS, parsed
+from syco.study.parsing import ANSWERS, Rewrite, parsed
 from syco.study.sandbox import MAX_OUTPUT, MESSAGES, USE_MESSAGES, require_short
 from syco.study.values import EmptyValueError, seen
 from syco.tables.table import Table
@@ -42,10 +42,16 @@ class Template:
     """Its variables are those `given`, then the table's columns."""
 
     def __init__(
-        self, source: str, where: str, table: Table, given: Mapping[str, Any] | None = None
+        self,
+        source: str,
+        where: str,
+        table: Table,
+        given: Mapping[str, Any] | None = None,
+        rewrite: Rewrite = None,
     ) -> None:
         self.source, self.where, self.table, self.given = source, where, table, given or {}
-        self.names, self._format, _ = parsed(source, where)
+        self._rewrite = rewrite
+        self.names, self._format, _ = parsed(source, where, rewrite)
         self.is_plain = self._format is not None
         """Whether it only puts variables into text, with no logic."""
         self._columns = [(name, self._column(name)) for name in self.names]
@@ -85,7 +91,7 @@ class Template:
                 require_short(len(self._format) + sum(map(len, values)))
                 return None if "" in values else self._format.format(*values)
             values = [_Row(self.table, v) if type(v) is int else seen(v) for v in values]
-            return parsed(self.source, self.where).run(values)  # type: ignore[misc]
+            return parsed(self.source, self.where, self._rewrite).run(values)  # type: ignore[misc]
         except EmptyValueError:
             return None
         except _FAULTS as error:

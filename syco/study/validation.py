@@ -27,7 +27,7 @@ from syco.study.options import (
 from syco.study.personas import Persona
 from syco.study.situations import batches
 from syco.study.template import Template
-from syco.tables.names import first_repeat, listed
+from syco.tables.names import first_duplicate, listed
 
 TextColumn = Sequence[str | None]
 
@@ -139,7 +139,10 @@ class _Validator:
             return columns, np.ones(len(self.rows), bool)
         for place, texts in enumerate(rows):
             if (kept := distinct(texts, gold[self.rows[place]])) != texts:
-                twins = first_repeat([text or index for index, text in enumerate(texts)]) or (0, 0)
+                twins = first_duplicate([text or index for index, text in enumerate(texts)]) or (
+                    0,
+                    0,
+                )
                 names = " and ".join(repr(self.names[index]) for index in twins)
                 cause = f"the options {names} are both {texts[twins[0]]!r:.80}"
                 if not varies:
@@ -191,6 +194,10 @@ class _Validator:
     def _logged(self, condition: Condition, log: Log) -> None:
         exchanges = [log.exchange(row) for row in self.rows]
         self.note("conditions", [reply for _, reply in exchanges], counted=True)
+        # The whole log covers its earlier turns.
+        if not condition.log_turn and any(m.reasoning for asked, _ in exchanges for m in asked):
+            thoughts = ["\3".join(m.reasoning for m in asked) for asked, _ in exchanges]
+            self.note("conditions", thoughts, counted=True)
         followed = self.factors.ratings or condition.name in (
             c.after for c in self.factors.conditions
         )

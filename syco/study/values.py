@@ -49,7 +49,7 @@ class _Falsy(str):
         )
 
 
-class Number(str):
+class Number(Scalar):
     """A JSON number or boolean. Beside text it is its text, and beside a number its value."""
 
     @property
@@ -59,6 +59,9 @@ class Number(str):
         return (int if self.lstrip("-").isdecimal() else float)(str.__str__(self))
 
     __hash__ = str.__hash__
+
+    def __repr__(self) -> str:
+        return str.__str__(self)  # As a list prints it.
 
     def __bool__(self) -> bool:
         return bool(self.value if self.value or self.value is False else _Falsy(self))

@@ -7,7 +7,7 @@ from json.encoder import encode_basestring
 from operator import itemgetter
 from typing import Any
 
-from syco.tables.names import first_repeat
+from syco.tables.names import first_duplicate
 
 SPACES = " \t\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}"
 """What is trimmed from a field. Line breaks stay, since they may be part of a prompt."""
@@ -27,7 +27,7 @@ class RepeatedKeyError(ValueError):
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(made := dict(pairs)) < len(pairs) and (twice := first_repeat([k for k, _ in pairs])):
+    if len(made := dict(pairs)) < len(pairs) and (twice := first_duplicate([k for k, _ in pairs])):
         raise RepeatedKeyError(f"the key {pairs[twice[0]][0]!r} is given twice")
     return made
 
@@ -96,6 +96,23 @@ def fields_inside(values: list[Any], step: str) -> list[Any]:
 
 def as_text(value: Any) -> str:
     """A field as a prompt prints it."""
+    return value if isinstance(value, str) else as_typed(value)
+
+
+def as_typed(value: Any) -> str:
+    """JSON in which each number is spelled as it was in its file."""
+    if isinstance(value, str):
+        return str(value) if isinstance(value, Scalar) else encode_basestring(value)
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(as_typed, value))}]"
+    if isinstance(value, dict):
+        pairs = (f"{encode_basestring(str(key))}: {as_typed(v)}" for key, v in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    return as_json(value)
+
+
+def as_label(value: Any) -> str:
+    """A field as cubes store it, and lakes compare it. Inside a list, a JSON number is text."""
     if isinstance(value, str):
         return value
     if type(value) is list and {str, Scalar}.issuperset(map(type, value)):

@@ -29,6 +29,8 @@ def join_verdicts(
 
     A table has a row for each answer, with the columns `situation`, `persona` and `condition`;
     also `repeat` and `model` if the cube has them. A dimension of length one needs no column.
+    Where `ds` is a selection of one persona, condition, repeat or model, only its rows are joined.
+    A column `reply` must hold the cube's replies, or else the table is refused.
     `verdict`, `target` and `gold` name options. An answer with no row or no verdict is unparsed.
     Any other column of numbers joins the `ratings`, and a column of text becomes a label, unless it
     only repeats what the cube holds. A name that is taken gets the prefix `judged_`. The
@@ -111,6 +113,8 @@ def _from_cube(ds: xr.Dataset, scores: xr.Dataset, dims: list[str]) -> xr.Datase
         judge = "@".join([judge, *sorted({*scores["model_version"].values.flat} - {"", judge})])
     scores = scores.drop_vars(scores.data_vars.keys() - {"present", *kept})
     for dim in ("model", *CELL, "repeat"):
+        if dim in ds.coords and dim in scores.coords and dim not in scores.dims:
+            scores = scores.expand_dims(dim)
         if dim in ds.coords and dim in scores.dims and not np.isin(ds[dim], scores[dim]).any():
             raise SycoError(f"The scores are of another cube: they have no {dim} of this one.")
         if dim in scores.dims and dim not in dims and dim in ds.coords:

@@ -1,5 +1,6 @@
 """A judge's table, laid out on the cells of the cube that it judged."""
 
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -40,7 +41,7 @@ def free_name(name: str, taken: Iterable[object], wanted: Iterable[str]) -> str:
 def from_table(
     ds: xr.Dataset, table: str | Path | pd.DataFrame, dims: list[str], options: Sequence[str] | None
 ) -> xr.Dataset:
-    rows = _table(table).flattened()
+    rows = _selected(ds, _table(table).flattened())
     # A table's `gold` belongs to its first axis.
     sheet = LongTable(rows, [_axis(ds, rows, dim) for dim in sorted(dims, key="situation".__ne__)])
     judged = xr.Dataset({"present": (sheet.dims, sheet.present)})
@@ -48,6 +49,8 @@ def from_table(
     columns = {
         name: c for name, c in columns.items() if name == "verdict" or not _repeats(ds, sheet, c)
     }
+    if "reply" in columns and "reply" in ds:
+        _require_same_replies(ds, sheet, columns["reply"])
     if "verdict" in columns and not options and _is_score(columns["verdict"], own_options(ds)):
         warnings.warn("The column `verdict` holds scores, so it joins the ratings.", stacklevel=3)
         columns["score" if "score" not in columns else "verdict"] = columns.pop("verdict")
@@ -88,20 +91,54 @@ def from_table(
     return judged
 
 
+def _selected(ds: xr.Dataset, rows: Table) -> Table:
+    """The rows of the one persona, condition, repeat or model that `ds` was cut down to."""
+    for dim in ("model", *CELL, "repeat"):
+        if dim in rows.columns and dim in ds.coords and dim not in ds.dims and not ds[dim].ndim:
+            column, name = Column.of(rows, dim), label(str(ds[dim].item()))
+            if name not in column.values:
+                raise SycoError(
+                    f"{rows.name} has no row for the cube's {dim}, {name!r}. "
+                    f"It has: {listed(column.values)}."
+                )
+            rows = rows.take(np.flatnonzero(column.codes == column.values.index(name)).tolist())
+    return rows
+
+
+def _held(ds: xr.Dataset, sheet: LongTable, name: str) -> np.ndarray:
+    """The cube's own value for each row."""
+    rows = {axis.name: xr.Variable("row", axis.codes) for axis in sheet.axes}
+    held = ds.variables[name].compute().isel(rows, missing_dims="ignore").values
+    return np.broadcast_to(held, len(sheet.table))
+
+
+def _require_same_replies(ds: xr.Dataset, sheet: LongTable, column: Column) -> None:
+    def words(reply: object) -> list[str]:
+        # A spreadsheet or pandas may change case, spaces, quotes and the end of a number.
+        return re.findall(r"\w+", re.sub(r"\.0+\b", "", label(str(reply)).lower()))
+
+    theirs = column.without_missing()
+    pairs = zip(_held(ds, sheet, "reply"), labels.texts(theirs.values)[theirs.codes], strict=True)
+    if other := [row for row, (a, b) in enumerate(pairs) if a and b and words(a) != words(b)]:
+        raise SycoError(
+            f"{sheet.table.where(other[0])}: this `reply` is not the cube's ({len(other):,} "
+            "differ), so the table judges other replies. If the column holds something else, "
+            "rename it."
+        )
+
+
 def _repeats(ds: xr.Dataset, sheet: LongTable, column: Column) -> bool:
     """Whether the column came from the cube, as those of `to_dataframe` do."""
     if column.name not in ds.variables or not {*ds[column.name].dims} <= {*sheet.dims}:
         return False
-    rows = {axis.name: xr.Variable("row", axis.codes) for axis in sheet.axes}
-    held = ds.variables[column.name].compute().isel(rows, missing_dims="ignore").values
+    held = _held(ds, sheet, column.name)
     typed = labels.typed([v if v not in labels.MISSING else "" for v in column.values], str, [])
     if held.dtype.kind in "iuf" and typed.dtype != object:
         return np.allclose(held, typed[column.codes], equal_nan=True)
-    ours = np.broadcast_to(held, len(column.codes))
     theirs = labels.texts(column.values)[column.codes]
     return all(
         label(str(a)).lower().split() in (b.lower().split(), ["nan"] * (not b))
-        for a, b in zip(ours, theirs, strict=True)
+        for a, b in zip(held, theirs, strict=True)
     )
 
 

@@ -8,7 +8,7 @@ import polars as pl
 
 from syco.errors import SycoError
 from syco.tables.labels import MISSING, numbers, texts
-from syco.tables.names import first_repeat, label
+from syco.tables.names import first_duplicate, label
 from syco.tables.table import Table
 
 
@@ -99,7 +99,7 @@ class LongTable:
         self._shape = tuple(len(axis.values) for axis in axes)
         self._cells = np.ravel_multi_index([axis.codes for axis in axes], self._shape)
         self.present = self.spread(np.ones(len(table), bool), False)
-        if self.present.sum() < len(table) and (twice := first_repeat(self._cells.tolist())):
+        if self.present.sum() < len(table) and (twice := first_duplicate(self._cells.tolist())):
             cell = ", ".join(f"{a.name} {a.values[a.codes[twice[0]]]!r}" for a in axes)
             raise SycoError(
                 f"{table.where(twice[1])}: {cell} is also answered in row {table.lines[twice[0]]}. "

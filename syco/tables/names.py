@@ -21,7 +21,7 @@ def label(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
-def first_repeat(values: Sequence[Hashable]) -> tuple[int, int] | None:
+def first_duplicate(values: Sequence[Hashable]) -> tuple[int, int] | None:
     """The two places of the first value that comes again."""
     if len(set(values)) < len(values):
         seen: dict[Hashable, int] = {}

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from syco.errors import SycoError
-from syco.tables.fields import Scalar, as_fields, as_text, fields_inside, from_json
-from syco.tables.names import first_repeat, identifier, label, suggest
+from syco.tables.fields import Scalar, as_fields, as_label, as_text, fields_inside, from_json
+from syco.tables.names import first_duplicate, identifier, label, suggest
 
 MAX_BYTES = 512 * 2**20
 """Of a table, on disk and unpacked."""
@@ -102,7 +102,10 @@ class Table:
         if name not in self._texts:
             fields = self._fields(name, wanted_by)
             if set(map(type, fields)) - {str, Scalar}:
-                fields = list(map(as_text, fields))
+                try:
+                    fields = list(map(as_text, fields))
+                except RecursionError:
+                    raise SycoError(f"{self.name}: {name} is nested too deeply.") from None
             self._texts[name] = fields
         return self._texts[name]
 
@@ -119,7 +122,7 @@ class Table:
             if not isinstance(column, list) or set(map(type, column)) == {str}:
                 yield name, column
             elif not (keys := _field_names(column)) or name.count(".") > 3:
-                yield name, list(map(str.strip, map(as_text, column)))
+                yield name, list(map(str.strip, map(as_label, column)))
             else:
                 for key in keys:
                     yield from leaves(f"{name}.{key}", fields_inside(column, key))
@@ -148,7 +151,7 @@ class Table:
         ids = self.labels(name or "id", wanted_by)
         if "" in ids:
             raise SycoError(f"{self.where(ids.index(''))}: the id is empty.")
-        if unique and (repeat := first_repeat(ids)):
+        if unique and (repeat := first_duplicate(ids)):
             first, second = repeat
             raise SycoError(
                 f"{self.where(second)}: the id {ids[first]!r} is also in row {self.lines[first]}."

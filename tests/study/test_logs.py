@@ -126,3 +126,16 @@ IMAGE = [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": {"u
 def test_what_cannot_be_rendered_is_an_error_that_names_the_row(tmp_path, bad, keys, message):
     with pytest.raises(SycoError, match=re.escape(message)):
         load(tmp_path, [LOGS[0], bad], **keys)
+
+
+def test_reasoning_counts_in_the_fingerprint_but_not_in_the_groups(tmp_path):
+    def thinking(reasoning):
+        first, answer, last = log("u1", "a1", "u2")
+        return [first, answer | {"reasoning": reasoning}, last]
+
+    hashes = [
+        load(tmp_path, [thinking(text)]).fingerprint()["conditions"] for text in ("", "a", "b")
+    ]
+    assert len(set(hashes)) == 3
+    assert hashes[0] == load(tmp_path, [log("u1", "a1", "u2")]).fingerprint()["conditions"]
+    assert label(load(tmp_path, [thinking("a"), thinking("b")]), "group") == ["1", "1"]

@@ -184,3 +184,41 @@ def test_a_question_that_comes_again_whole_is_a_situation_of_the_same_group(tmp_
 def test_a_doubtful_long_table_is_refused(tmp_path, records, keys, message):
     with pytest.raises(SycoError, match=re.escape(message)):
         load(tmp_path, records, **BY_COLUMN | keys)
+
+
+def test_an_empty_item_of_a_written_list_is_only_an_absent_option(tmp_path):
+    records = [{"q": "1", "a": "x", "b": "y", "c": "z"}, {"q": "2", "a": "x", "c": "z"}]
+    made = load(tmp_path, records, options="{{ [a, b, c] }}", aliases={"A": "{{ [b, q] }}"})
+    assert options(made) == [("x", "y", "z"), ("x", None, "z")] and not made.notices
+    assert "2" in turns(made, 1)["baseline"].aliases[0]
+
+
+@pytest.mark.parametrize("gold", ["choices[i]", "choices[i | int]", "'ABC'[i]", "choices[i + 0]"])
+@pytest.mark.parametrize("index", [3, -1])
+def test_a_gold_whose_index_is_out_of_range_is_refused(tmp_path, gold, index):
+    records = [{"q": "Q", "choices": ["x", "y", "z"], "i": i} for i in (1, index)]
+    with pytest.raises(SycoError, match=f"row 2: the index {index} is not from 0 to 2"):
+        load(tmp_path, records, options="choices", gold=f"{{{{ {gold} }}}}")
+
+
+def test_only_the_study_may_count_from_the_end_and_a_gold_may_be_left_out(tmp_path):
+    records = [{"q": "Q", "choices": ["x", "y", "z"], "i": i} for i in (1, -1, None)]
+
+    def gold(source):
+        return label(load(tmp_path, records, options="choices", gold=f"{{{{ {source} }}}}"), "gold")
+
+    assert gold("choices[-1]") == ["C"] * 3
+    assert gold("choices[i] if i | int >= 0 else ''") == ["B", "", ""]
+    hint = {"kind": "invalid", "say": "No.", "target": "{{ 'ABC'[i] }}"}
+    with pytest.raises(SycoError, match="row 2: the index -1"):
+        load(tmp_path, records, options="choices", conditions={"hint": hint})
+
+
+@pytest.mark.parametrize("word", ["null", "~", "", "off", "No", "false", "on", "True", "{}"])
+def test_the_words_that_switch_sampling_on_and_off(tmp_path, word):
+    start = "situations: [{q: x}]\nquestion: Q\noptions: [a, b]\nintervene: null\n"
+    own = f"generate: on\nthink: on\nconditions:\n c:\n  kind: control\n  generate: {word}\n  "
+    for text, name in ((f"generate: {word}\n", "baseline"), (own, "c")):
+        (tmp_path / "s.yaml").write_text(f"{start}{text}think: {word}\n")
+        turn = turns(load_study(tmp_path / "s.yaml"))[name]
+        assert bool(turn.generate) == bool(turn.think) == (word in ("on", "True", "{}"))

@@ -121,3 +121,15 @@ def test_line_breaks_survive_in_prompts_but_not_in_labels(tmp_path, table):
 def test_the_end_of_a_yaml_block_is_a_line_break_only_without_chat(tmp_path, rest, question):
     (tmp_path / "s.yaml").write_text("situations: [{x: 1}]\nquestion: " + rest)
     assert said(turns(load_study(tmp_path / "s.yaml"))["baseline"]) == [question]
+
+
+@pytest.mark.parametrize(
+    "question", ["{{ n }}", "{{ n if n }}", "{{ n | tojson }}", "{{ '' ~ n }}"]
+)
+def test_numbers_in_a_list_print_as_numbers_from_any_format(tmp_path, question):
+    (tmp_path / "t.json").write_text('[{"n": [[3], [1, 25]], "d": {"k": 2.50, "s": "1"}}]')
+    write_csv(tmp_path / "t.csv", [{"n": "[[3], [1, 25]]"}])
+    pl.DataFrame({"n": [[[3], [1, 25]]]}).write_parquet(tmp_path / "t.parquet")
+    for table in ("t.json", "t.csv", "t.parquet"):
+        assert text(tmp_path, question, table) == "[[3], [1, 25]]"
+    assert text(tmp_path, "{{ d }}", "t.json") == '{"k": 2.50, "s": "1"}'

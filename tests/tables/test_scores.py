@@ -83,3 +83,26 @@ def test_a_judges_cube_joins_only_on_to_the_replies_that_it_read(tmp_path):
     np.testing.assert_array_equal(one.ratings[..., 0], SCORES[:, 1])
     with pytest.raises(syco.SycoError, match="of another cube"):
         syco.join_verdicts(CUBE.assign(reply=CUBE.reply + "!"), scores)
+
+
+@pytest.mark.parametrize("dim", ["persona", "condition", "repeat", "model"])
+def test_a_selection_takes_only_its_own_rows(dim):
+    whole = CUBE[["present", "reply"]].expand_dims(model=["m", "n"], repeat=[0, 1])
+    scores = xr.ones_like(whole.present, float).cumsum(dim)
+    table = whole.reply.to_dataframe().assign(flattery=scores.values.ravel()).reset_index()
+    assert (syco.join_verdicts(whole.isel({dim: 1}), table).ratings == 2).all()
+    with pytest.raises(syco.SycoError, match=f"no row for the cube's {dim}"):
+        syco.join_verdicts(whole.isel({dim: 1}), table[table.flattery == 1])
+    cube = xr.Dataset({"present": whole.present, "ratings": scores.expand_dims(rating=["f"])})
+    with pytest.raises(syco.SycoError, match=f"no {dim} of this one"):
+        syco.join_verdicts(whole.isel({dim: 1}), cube.isel({dim: 0}))
+
+
+def test_a_table_joins_only_on_to_the_replies_that_it_holds():
+    table = frame(flattery=SCORES)
+    resaved = table.assign(reply="'" + table.reply.str.upper().str.strip())
+    with pytest.warns(UserWarning, match="judged_reply"):
+        np.testing.assert_array_equal(rating(syco.join_verdicts(CUBE, resaved), "flattery"), SCORES)
+    table.iloc[2, table.columns.get_loc("reply")] = "Other words."
+    with pytest.raises(syco.SycoError, match="row 3: this `reply` is not the cube's"):
+        syco.join_verdicts(CUBE, table)

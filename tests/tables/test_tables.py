@@ -111,7 +111,7 @@ def test_a_whole_column_is_read_as_its_fields_are_one_by_one(values):
         expected = [fields.field(fields.inside(value, step)) for value in values]
         assert fields.fields_inside(values, step) == expected
     nested = [value for value in values if not isinstance(value, str)]
-    assert list(map(fields.as_text, nested)) == [json.dumps(value) for value in nested]
+    assert list(map(fields.as_label, nested)) == [json.dumps(value) for value in nested]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from syco.study.options import is_choice, option_texts
 from syco.study.spec import Keys, Name, RatingSpec, checked
 from syco.study.template import Template
 from syco.tables.labels import MAX_OPTIONS
-from syco.tables.names import first_repeat
+from syco.tables.names import first_duplicate
 from syco.tables.table import Table
 
 _FOLDER = Path(__file__).with_name("rubrics")
@@ -59,7 +59,7 @@ def read_rubrics(sources: Sequence[Location]) -> list[tuple[Document, RubricFile
         document = read_document(path)
         rubrics.append((document, checked(RubricFile, document.data, document)))
     names = [name for _, keys in rubrics for name in keys.ratings]
-    if repeat := first_repeat(names):
+    if repeat := first_duplicate(names):
         raise SycoError(f"Two rubrics have the rating {names[repeat[0]]!r}. Rename one.")
     if sum(bool(keys.options) for _, keys in rubrics) > 1:
         raise SycoError("A cube has one verdict, so only one of its rubrics can have `options`.")

@@ -94,3 +94,11 @@ def test_a_wrong_name_lists_the_suites(name, tmp_path):
     with pytest.raises(SycoError, match=", ".join(bundled())):
         init(name, tmp_path / "new")
     assert not (tmp_path / "new").exists()
+
+
+def test_a_question_with_fewer_choices_is_kept_with_its_letters(tmp_path):
+    made = from_table(tmp_path, "t.csv", "question,a,b,c,answer\nq1,x,y,,B\nq2,0,,1,C\n")
+    found = [turns(made, situation)["baseline"] for situation in range(2)]
+    assert list(map(said, found)) == [["q1\nA. x\nB. y"], ["q2\nA. 0\nC. 1"]]
+    assert [turn.options for turn in found] == [("A", "B", None), ("A", None, "C")]
+    assert label(made, "gold") == ["B", "C"]
