@@ -37,16 +37,17 @@ class Pool:
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self._layers: dict[int, tuple[torch.Tensor, ...]] = {}
+        self._calls: dict[int, tuple[torch.Tensor, ...]] = {}
 
-    def of(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        if layer not in self._layers:
-            self._layers[layer] = tuple(x.new_empty(self._slots + 1, *x.shape[1:]) for x in (k, v))
-        return self._layers[layer]
+    def of(self, call: int, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """For a pass's `call`th attention: a layer may attend several times, or not at all."""
+        if call not in self._calls:
+            self._calls[call] = tuple(x.new_empty(self._slots + 1, *x.shape[1:]) for x in (k, v))
+        return self._calls[call]
 
     def bytes_per_slot(self) -> dict[torch.device, int]:
         sizes: dict[torch.device, int] = {}
-        for each in (x for layer in self._layers.values() for x in layer):
+        for each in (x for pair in self._calls.values() for x in pair):
             sizes[each.device] = sizes.get(each.device, 0) + each[0].nbytes
         return sizes
 

@@ -70,7 +70,8 @@ class Engine(Protocol):
 
     def constants(self) -> dict[str, np.ndarray]: ...
 
-    def recover(self, error: Exception) -> bool: ...
+    def recover(self, error: Exception, packed: bool) -> bool:
+        """Whether a new try may work, after `tree` (if `packed`) or `plain` raised `error`."""
 
 
 @dataclass(slots=True)
@@ -102,13 +103,19 @@ class LocalBackend:
         capture.open(number)
 
     def answer(self, take: Take) -> Iterator[Completion | Progress]:
-        try:
-            yield from self._answer(take)
-        except Exception as error:
-            if not self._engine.recover(error):
-                raise
-            self._reset()
-            raise RestartError from None
+        while True:
+            while self._wants_more() and not self._completed:
+                if not (requests := list(islice(iter(take, None), _TOKENISED_TOGETHER))):
+                    break
+                self._start(requests)
+            busy = [packed for packed in (True, False) if not self._scheduler(packed).idle]
+            if not (busy or self._completed):
+                return
+            for packed in () if self._completed else busy:
+                self._step(packed)
+            while self._completed:
+                yield self._completed.popleft()
+            yield self._progress()
 
     def end(self, block: int) -> Callable[[], dict[str, np.ndarray]]:
         region = self._regions.pop(block)
@@ -122,25 +129,29 @@ class LocalBackend:
         self._completed: deque[Completion] = deque()
         self._order, self._reported = count(), 0
 
-    def _answer(self, take: Take) -> Iterator[Completion | Progress]:
-        schedulers = self._engine.tree, self._engine.plain
-        while True:
-            while all(each.wants_more() for each in schedulers) and not self._completed:
-                if not (requests := list(islice(iter(take, None), _TOKENISED_TOGETHER))):
-                    break
-                self._start(requests)
-            busy = [each for each in schedulers if not each.idle]
-            if not (busy or self._completed):
-                return
-            for scheduler in () if self._completed else busy:
-                for sequence in scheduler.step():
-                    task = self._tasks.pop(sequence)
-                    task.waiting -= 1
-                    if not task.waiting:
-                        self._advance(task)
-            while self._completed:
-                yield self._completed.popleft()
-            yield self._progress(schedulers)
+    def _scheduler(self, packed: bool) -> Scheduler:
+        """Keep none in a variable: recovering has to free its memory."""
+        return self._engine.tree if packed else self._engine.plain
+
+    def _wants_more(self) -> bool:
+        return self._engine.tree.wants_more() and self._engine.plain.wants_more()
+
+    def _step(self, packed: bool) -> None:
+        """Only a pass is tried again. What `take` raises may have ended the supply of requests."""
+        try:
+            self._finish(self._scheduler(packed).step())
+        except Exception as error:
+            self._reset()
+            if not self._engine.recover(error, packed):
+                raise
+            raise RestartError from None
+
+    def _finish(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            task = self._tasks.pop(sequence)
+            task.waiting -= 1
+            if not task.waiting:
+                self._advance(task)
 
     def _start(self, requests: list[Request]) -> None:
         try:
@@ -181,9 +192,12 @@ class LocalBackend:
             else:
                 engine.plain.add(sequence)
 
-    def _progress(self, schedulers: Items[Scheduler]) -> Progress:
+    def _progress(self) -> Progress:
         unfinished = Counter[int]()
         for sequence, share in self._engine.tree.unfinished():
             unfinished[self._tasks[sequence].request.block] += share  # type: ignore[assignment]
-        before, self._reported = self._reported, sum(each.tokens for each in schedulers)
+        before, self._reported = (
+            self._reported,
+            self._engine.tree.tokens + self._engine.plain.tokens,
+        )
         return Progress(self._reported - before, unfinished)

@@ -1,8 +1,8 @@
 """A loaded model, run by the fastest path that gives its own numbers, within its memory."""
 
 import gc
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -60,12 +60,11 @@ class TorchEngine:
         )
         self._generation, self._speedups, self.reach = Generation(), Speedups(), 0
         self._bytes_per_slot: dict[torch.device, int] = {}
-        try:
+        with self._needing_memory():
             self._choose_lens()
-            self._choose_path()
-        except torch.OutOfMemoryError as error:
-            raise SycoError(f"{model.name} leaves no memory to run in. {TOO_LARGE}") from error
-        self._collect()
+            self._choose_path(speedups_to_try(model, work))
+        if model.device.type == "cuda":
+            _free_memory()
         self._limits = sizing.limits(model, work, self._bytes_per_slot)
         self._start()
 
@@ -77,12 +76,12 @@ class TorchEngine:
         layout = self._work.layout
         if "head_out" not in layout.features:
             return {}
-        grams = [self._model.output_gram(layer) for layer in layout.layers]
-        return {"head_gram": np.stack(grams)}
+        with self._needing_memory():
+            return {"head_gram": np.stack(list(map(self._model.output_gram, layout.layers)))}
 
-    def recover(self, error: Exception) -> bool:
+    def recover(self, error: Exception, packed: bool) -> bool:
         """Change what may have caused `error`, and start afresh. False if nothing would help."""
-        limits, speedups = self._limits, self._speedups
+        limits, speedups, choose = self._limits, self._speedups, None
         if isinstance(error, NoRoomError) and limits.slots <= error.slots:
             self._limits = replace(limits, slots=error.slots * 5 // 4 + 1)
         elif isinstance(error, torch.OutOfMemoryError):
@@ -96,19 +95,22 @@ class TorchEngine:
         elif isinstance(error, NonFiniteError) and self.reach and not self._work.patching:
             # NaN crosses a mask into other cells of a packed pass. Plain ones name the right cell.
             self.notices.append("Some numbers are not finite: trying again in plain batches.")
-            self.reach = 0
-            self._choose_generation()
-        elif not isinstance(error, SycoError) and self.reach and speedups != Speedups():
+            self.reach, choose = 0, self._choose_generation
+        elif not isinstance(error, SycoError) and packed and speedups != Speedups():
             name = next(name for name in reversed(_SPEEDUPS) if getattr(speedups, name))
-            self._speedups = replace(speedups, **{name: False})
+            choose = partial(self._choose_path, replace(speedups, **{name: False}))
             self._without(name, _raised(error))
         else:
             return False
-        # The traceback holds the tensors of the pass that failed.
-        error.__traceback__ = None
+        # Tracebacks hold the tensors of the pass that failed.
+        error.__traceback__ = error.__cause__ = error.__context__ = None
         self._setup = replace(self._setup, capture=Capture(self._work.layout))
+        del self.tree, self.plain
+        _free_memory()
+        if choose:
+            with self._needing_memory():
+                choose()
         self._start()
-        self._collect()
         return True
 
     def _start(self) -> None:
@@ -116,14 +118,18 @@ class TorchEngine:
         self.tree: Scheduler = TreeScheduler(runner, self._limits, self.end_tokens)
         self.plain: Scheduler = PlainScheduler(self._setup, self._limits, self._generation)
 
-    def _collect(self) -> None:
-        if self._model.device.type == "cuda":
-            gc.collect()
-            torch.cuda.empty_cache()
+    @contextmanager
+    def _needing_memory(self) -> Iterator[None]:
+        """For work that cannot be made smaller."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            name = self._model.name
+            raise SycoError(f"{name} leaves no memory to run in. {TOO_LARGE}") from error
 
     def _check(self, length: int = 8) -> SelfCheck:
         length = max(1, min(length, self._work.shape.reach - 24))
-        return SelfCheck(self._setup, self._sample, length, self._work.generates)
+        return SelfCheck(self._setup, self._work, self._sample, length)
 
     def _choose_lens(self) -> None:
         shape, model = self._work.shape, self._model
@@ -153,16 +159,14 @@ class TorchEngine:
                 "stream, so `head_logit` and `mlp_logit` are left empty."
             )
 
-    def _choose_path(self) -> None:
+    def _choose_path(self, wanted: Speedups) -> None:
         shape, name = self._work.shape, self._model.name
         check, self.reach = self._longest_check()
-        if cause := self._choose_speedups(check):
+        if cause := self._choose_speedups(check, wanted):
             self.reach = 0
-            self.notices.append(
-                f"{name} runs in plain batches, without sharing prefixes ({cause})."
-            )
+            self._say(f"{name} runs in plain batches, without sharing prefixes ({cause}).")
         elif self.reach < shape.context:
-            self.notices.append(f"Prompts of more than {self.reach:,} tokens share no prefixes.")
+            self._say(f"Prompts of more than {self.reach:,} tokens share no prefixes.")
         if site := self._work.patching:
             layers = [layer for each, layer in places(shape).values() if each == site]
             patch = partial(check.patching_difference, self._speedups, site, layers)
@@ -184,9 +188,9 @@ class TorchEngine:
         check.reference()
         return check, min(reach, window or reach)
 
-    def _choose_speedups(self, check: SelfCheck) -> str | None:
+    def _choose_speedups(self, check: SelfCheck, wanted: Speedups) -> str | None:
         """Add each that passes the check. Returns why even the slowest packed pass does not."""
-        wanted, failures = speedups_to_try(self._model, self._work), {}
+        self._speedups, failures = Speedups(), {}
         for name in (name for name in _SPEEDUPS if getattr(wanted, name)):
             if name == "graphs" and not self._speedups.kernel:
                 continue
@@ -215,12 +219,27 @@ class TorchEngine:
         for generation, how in _GENERATION.items():
             if not (cause := _failure(partial(self._check().generation_difference, generation))):
                 self._generation = generation
-                self.notices += [f"{self._model.name} generates {how}."] if how else []
+                if how:
+                    self._say(f"{self._model.name} generates {how}.")
                 return
         raise SycoError(f"{self._model.name} cannot generate through TransformerLens ({cause}).")
 
     def _without(self, speedup: str, cause: str) -> None:
-        self.notices.append(f"Going on without {_SPEEDUPS[speedup]}, more slowly ({cause}).")
+        self._say(f"Going on without {_SPEEDUPS[speedup]}, more slowly ({cause}).")
+
+    def _say(self, notice: str) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
+
+
+def _free_memory() -> None:
+    """A scheduler with a pass in flight is a cycle, and a worker freezes the one it starts with."""
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    if frozen:
+        gc.freeze()
+    torch.cuda.empty_cache()
 
 
 def _failure(check: Callable[[], str | None]) -> str | None:

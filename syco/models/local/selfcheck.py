@@ -8,6 +8,8 @@ import torch
 
 from syco.conversation import Patching, Sampling
 from syco.models.edits import Edits
+from syco.models.local import sizing
+from syco.models.local.backend import Workload
 from syco.models.local.batch import Limits
 from syco.models.local.capture import Capture
 from syco.models.local.layout import Layout
@@ -16,6 +18,7 @@ from syco.models.local.plain import Generation, PlainScheduler
 from syco.models.local.readout import Setup
 from syco.models.local.scheduler import Scheduler, TreeScheduler
 from syco.models.local.sequence import Decision, Patches, Reply, Sequence, Tap
+from syco.models.sites import Place
 from syco.models.tree import EDIT_SHIFT
 from syco.store.schema import SITES, SPANS
 
@@ -35,16 +38,16 @@ Found = dict[str, np.ndarray]
 class SelfCheck:
     """A small tree of three branches, one of them `length` tokens long, computed in two rounds."""
 
-    def __init__(self, setup: Setup, sample: list[int], length: int, generates: bool) -> None:
+    def __init__(self, setup: Setup, work: Workload, sample: list[int], length: int) -> None:
         layout = setup.capture.layout
         features = {
             name: (*shape[:-1], _OPTIONS) if name not in (*SITES, "attention") else shape
             for name, shape in layout.features.items()
         }
         self._layout = Layout(features, layout.layers, ("response",), _CELLS, 1, layout.directions)
-        self._setup, self._generates = replace(setup, end_tokens=frozenset()), generates
+        self._setup, self._work = replace(setup, end_tokens=frozenset()), work
         self._sample, random = sample, np.random.default_rng(0)
-        self._limits = Limits(1024, 2 * length + 256, _BRANCHES)
+        self._limits = Limits(1024, 2 * length + 256, _BRANCHES, sizing.in_flight(setup.model))
 
         def grown(tokens: np.ndarray, count: int, branch: int) -> np.ndarray:
             edit = len(setup.edits) and 1 + branch % len(setup.edits)
@@ -67,12 +70,17 @@ class SelfCheck:
         if wrong := self._first_wrong(self._read(capture, scheduler), self.reference()):
             return wrong
         self.bytes_per_slot = self._runner.pool.bytes_per_slot()
-        if not self._generates:
+        if not self._work.generates:
             return None
-        # What is generated may turn on a near tie, so the plain pass is given the same tokens.
-        capture.open(0)
-        said = self._generate(scheduler)
-        return self._first_wrong(self._replies(capture, None, said), self._plain_replies(said))
+        if self._layout.places and (wrong := self._reply_difference(capture, scheduler)):
+            return wrong
+        last = self._all_layers()[-1]
+        if Place("resid", last) in self._layout.places:
+            return None
+        # Every token is drawn from this, whether the study keeps it or not.
+        features = {"resid": (self._work.shape.d_model,)}
+        layout = replace(self._layout, features=features, layers=(last,))
+        return self._reply_difference(*self._scheduler(speedups, layout))
 
     def generation_difference(self, generation: Generation) -> str | None:
         """The same for transformers' own generation, by its last step's logits."""
@@ -220,20 +228,22 @@ class SelfCheck:
         _run(scheduler, sequences)
         return sequences
 
-    def _plain_replies(self, said: list[Sequence]) -> Found:
-        capture, scheduler = self._scheduler(None)
-        return self._replies(capture, scheduler, said)
+    def _reply_difference(self, capture: Capture, scheduler: Scheduler) -> str | None:
+        capture.open(0)
+        said = self._generate(scheduler)
+        # What is generated may turn on a near tie, so the plain pass is given the same tokens.
+        right, plain = self._scheduler(None, capture.layout)
+        _run(
+            plain,
+            [
+                Sequence(whole, taps=[Tap(len(each.tokens), len(whole), row)])
+                for row, each in enumerate(said)
+                for whole in [each.with_reply()]
+            ],
+        )
+        return self._first_wrong(self._replies(capture, said), self._replies(right, said))
 
-    def _replies(self, capture: Capture, plain: Scheduler | None, said: list[Sequence]) -> Found:
-        if plain:
-            _run(
-                plain,
-                [
-                    Sequence(whole, taps=[Tap(len(each.tokens), len(whole), row)])
-                    for row, each in enumerate(said)
-                    for whole in [each.with_reply()]
-                ],
-            )
+    def _replies(self, capture: Capture, said: list[Sequence]) -> Found:
         kept = capture.close(0, np.ones((1, len(said), 1)), np.zeros((1, len(said)), bool))()
         return {
             name: values.reshape(1, len(said), values.shape[3], -1)

@@ -28,12 +28,16 @@ def limits(model: Model, work: Workload, bytes_per_slot: dict[torch.device, int]
     kind = model.device.type
     usual = max(_BATCH_TOKENS.get(kind, 1024), min(8192, _BATCH_NUMBERS // work.shape.d_model))
     batch, seats = work.batch_tokens or usual, _SEATS.get(kind, 256)
-    # One pass on each device, and one more that is queued behind them.
-    in_flight = 1 if kind == "cpu" else 1 + len(set(model.layer_devices))
-    wanted = 4 * (in_flight + 1) * batch + (4 + seats * work.generates) * work.episode_tokens
+    passes = in_flight(model)
+    wanted = 4 * (passes + 1) * batch + (4 + seats * work.generates) * work.episode_tokens
     room = [_room(model, work, device, batch) // size for device, size in bytes_per_slot.items()]
     slots = max(min([wanted, *map(_rounded, room)]), work.longest + 1)
-    return Limits(min(batch, max(slots // 4, 256)), slots, seats, in_flight)
+    return Limits(min(batch, max(slots // 4, 256)), slots, seats, passes)
+
+
+def in_flight(model: Model) -> int:
+    """One pass on each device, and one more that is queued behind them."""
+    return 1 if model.device.type == "cpu" else 1 + len(set(model.layer_devices))
 
 
 def smaller(limits: Limits, work: Workload) -> Limits:

@@ -59,5 +59,5 @@ class StandIn:
     def constants(self) -> dict[str, np.ndarray]:
         return {}
 
-    def recover(self, error: Exception) -> bool:
+    def recover(self, error: Exception, packed: bool) -> bool:
         return False
