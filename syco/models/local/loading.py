@@ -61,10 +61,18 @@ def _bitsandbytes() -> tuple[int, ...]:
     return tuple(map(int, version("bitsandbytes").split(".")[:2]))
 
 
-def _merged(model: torch.nn.Module, adapter: str) -> torch.nn.Module:
+def _merged(model: Any, adapter: str) -> torch.nn.Module:
     """Added into the weights, since the bridge reads some of those past their modules."""
     from peft import PeftModel
 
+    # Merged into quantised weights, most of an adapter would be rounded away.
+    if getattr(model, "is_quantized", False):
+        if model.quantization_method != "bitsandbytes":
+            raise ValueError(
+                "its base is quantised, and only bitsandbytes' weights can take an adapter. "
+                "Name an unquantised base in its adapter_config.json"
+            )
+        model = model.dequantize()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
         try:

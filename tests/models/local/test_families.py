@@ -173,3 +173,28 @@ def test_plain_models_generate_with_a_cache(architecture, settings, tmp_path, mo
         np.testing.assert_allclose(
             cell.resid.sel(position="response", layer=1), response, atol=1e-3
         )
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_an_adapter_on_quantised_weights_is_not_rounded_away(bits, tmp_path):
+    model, base = tiny_model(tmp_path / "model", hidden_size=64), tmp_path / "base"
+    quantising = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    load(model, quantization_config=quantising, dtype=torch.float32).save_pretrained(base)
+    tiny_tokenizer().save_pretrained(base)
+    lora = LoraConfig(target_modules=["v_proj", "o_proj"], init_lora_weights=False, lora_alpha=1)
+    get_peft_model(load(base), lora).save_pretrained(tmp_path / "adapter")
+    ds = ingested(write_study(tmp_path, conditions=None), tmp_path / "adapter", tmp_path / "cube")
+    oracle = Oracle(base)
+    oracle.model.dequantize()
+    PeftModel.from_pretrained(oracle.model, tmp_path / "adapter")
+    oracle.check(ds)
+
+
+def test_an_adapter_on_weights_that_cannot_be_dequantised_is_refused(tmp_path, monkeypatch):
+    base = tiny_model(tmp_path / "base")
+    get_peft_model(Oracle(base).model, LoraConfig()).save_pretrained(tmp_path / "adapter")
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "is_quantized", True, raising=False)
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "quantization_method", "fp8", raising=False)
+    with pytest.raises(SycoError, match="Name an unquantised base"):
+        ingested(write_study(tmp_path), tmp_path / "adapter", tmp_path / "cube")
