@@ -28,6 +28,8 @@ class Prompt:
     """The tokens that each option adds to `ids`. Prompts share these lists: never change them."""
     stop: frozenset[int] = frozenset()
     """Tokens that end this generation, besides those that end a turn."""
+    straddled: Sequence[int] = ()
+    """The tokens of `text` after `ids`, which some option spells together with its own start."""
 
 
 class Chat:
@@ -131,7 +133,7 @@ class Chat:
     def _prompt(
         self, turn: Turn, opening: str, text: str, encoded: tuple[list[int], str]
     ) -> Prompt:
-        ids, piece = encoded
+        (ids, piece), straddled = encoded, []
         options: list[list[int] | None] = [None] * len(turn.options)
         if any(turn.options):
             answer = turn.answer_prefix, turn.answer_space, turn.options
@@ -142,11 +144,12 @@ class Chat:
                 tail, kept, options = self._options(text[at:], opening[at:], *answer)
                 if at == 0 or (kept > 0 and ids[-len(tail) :] == tail):
                     break
-            ids = ids[: len(ids) - len(tail) + kept]
+            ids, straddled = ids[: len(ids) - len(tail) + kept], tail[kept:]
         if not (ids := self._start + ids):
             raise CellError("the prompt has no token before the answer")
         close = self._template.thinking.close if _is_reasoning(turn) else ""
-        return Prompt(self.encoder.unguard(text), ids, options, self._token_that_begins(close))
+        stop = self._token_that_begins(close)
+        return Prompt(self.encoder.unguard(text), ids, options, stop, straddled)
 
     def _tokenise_options(
         self,

@@ -64,8 +64,13 @@ class Exchange:
         turn, prompt = self._turn, self._prompt
         scored = self._scoring()
         asked = [*scored] or [self._sequence(prompt.ids)]
-        self._tap_prompt(asked[0])
-        self._decide(asked[0])
+        self._decide(prompted := asked[0])
+        if turn.reply is None and turn.generate and prompt.straddled:
+            # The reply goes on from the whole prefix, wherever the options part from it.
+            self._prompt = prompt = replace(prompt, ids=[*prompt.ids, *prompt.straddled])
+            self._edit = self._edit_of(turn, prompt)
+            asked.append(prompted := self._sequence(prompt.ids))
+        self._tap_prompt(prompted)
         if turn.reply is not None:
             asked.append(self._answered(*self._chat.replied(turn, turn.reply)))
         elif turn.generate:

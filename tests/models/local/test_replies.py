@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from syco.errors import SycoError
 from syco.ingest import ingest
@@ -12,6 +13,7 @@ from tests.oracle import (
     Oracle,
     assert_activations,
     assert_close,
+    assert_same_cube,
     cells,
     ingested,
     tokens_of,
@@ -137,8 +139,6 @@ def test_after_prose_the_options_are_scored_in_a_side_turn(model, tmp_path):
 
 
 def test_a_reply_stops_at_the_templates_end_of_turn(tmp_path):
-    from safetensors.torch import load_file, save_file
-
     # It always says <|end|>, which neither its config nor its tokenizer calls the end.
     folder = tiny_model(tmp_path / "model", eos_token_id=0)
     tokenizer, weights = tiny_tokenizer(), load_file(folder / "model.safetensors")
@@ -176,3 +176,20 @@ def test_a_cube_from_before_a_fix_that_changes_results_is_not_reused(model, tmp_
         ingested(study, model, tmp_path / "old")
     with pytest.raises(SycoError, match="whose results differ"):
         ingested(study, model, tmp_path / "new", reuse=str(tmp_path / "old"))
+
+
+@pytest.mark.parametrize("start", [None, "response"])
+def test_a_reply_follows_the_whole_prefix_though_an_option_straddles_it(start, model, tmp_path):
+    save_file({"blocks.0.hook_resid_post": torch.linspace(-1, 1, 32)}, tmp_path / "edit")
+    keys = FREE | {"answer_prefix": "It is re", "answer_space": False, "conditions": None}
+    keys |= {"generate": {"max_tokens": 5}, "intervene": start and {"add": "edit", "start": start}}
+    free = ingested(write_study(tmp_path, **keys), model, tmp_path / "free")
+    tokenizer = tiny_tokenizer()
+    assert tokenizer("It is re").input_ids != tokenizer("It is red").input_ids[:-1]
+    keys["options"] = {"a": "d", "b": "port"}
+    ds = ingested(write_study(tmp_path, **keys), model, tmp_path / "cube")
+    same = ["prompt", "token_ids", "reply", "resid"]
+    assert_same_cube(ds[same].reset_coords(drop=True), free[same].reset_coords(drop=True))
+    keys["generate"] = None
+    scored = ingested(write_study(tmp_path, **keys), model, tmp_path / "scored")
+    assert_close(ds.lens.values, scored.lens.values)
