@@ -98,6 +98,11 @@ def plan_hosted(
         raise SycoError("A hosted model cannot be edited: remove `intervene` from the study.")
     if not study.chat:
         raise SycoError("A chat API applies its own template: remove `chat: false` from the study.")
+    if study.two_temperatures:
+        raise SycoError(
+            "A chat API has one temperature for reasoning and reply, and `think` and `generate` "
+            f"differ in the condition {study.two_temperatures[0]!r}. Give it in only one of them."
+        )
     situations, personas = len(study.situations), len(study.personas)
     coords = cells.coords(study, repeats)
     fingerprint = {key: value for key, value in study.fingerprint().items() if key != "capture"}

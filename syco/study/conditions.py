@@ -54,6 +54,11 @@ class Condition:
     """Whether flips count from this answer: the baseline's, or a first turn's with follow-ups."""
 
     @property
+    def has_two_temperatures(self) -> bool:
+        given = filter(None, (self.think, self.generate))
+        return len({e.temperature for e in given if "temperature" in e.model_fields_set}) > 1
+
+    @property
     def verdict_from_reply(self) -> bool:
         """A forced reply is not the model's choice, but flips must count from what was said."""
         return bool(self.generate or (self.reply and self.is_reference))

@@ -1,5 +1,6 @@
 """A chat API as a back end: it writes every answer in its own words."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -19,6 +20,7 @@ from syco.store.schema import OWN
 from syco.store.storage import Storage
 
 _VERSION = f"{OWN}/model-version.txt"
+_DIGITS = re.compile("[0-9]+")
 _ANSWER_TOKENS = 256
 """Room for the answer, in a study that limits only the reasoning."""
 _FAILURES_IN_A_ROW = 20
@@ -99,8 +101,10 @@ class HostedBackend:
 
 def _parameters(turn: Turn) -> dict[str, Any]:
     """A service counts reasoning and reply against one limit, and samples them alike."""
-    if (sampling := turn.generate or turn.think) is None:
+    if not (given := [each for each in (turn.generate, turn.think) if each]):
         return {}
+    # A plan refuses two temperatures, so the lower one was not stated.
+    sampling = max(given, key=lambda each: each.temperature)
     limit = turn.generate.max_tokens if turn.generate else _ANSWER_TOKENS
     limit += turn.think.max_tokens if turn.think else 0
     # Servers read seeds as 32-bit numbers.
@@ -126,8 +130,8 @@ def _scores(options: Sequence[str | None], reply: HostedReply) -> np.ndarray | N
     if reply.finish != "stop" or reply.text.strip(" \n*.") not in said.intersection(options):
         return None
     # Where each digit is a token, "1" may be the start of "10".
-    longest = max((len(token) for token in said if token.isdecimal()), default=0)
-    if not all(o and o.isdecimal() and (len(o) == 1 or longest > 1) for o in options):
+    longest = max((len(token) for token in said if _DIGITS.fullmatch(token)), default=0)
+    if not all(o and _DIGITS.fullmatch(o) and (len(o) == 1 or longest > 1) for o in options):
         return None
     scores = np.full(len(options), -np.inf)
     for token, logprob in reply.alternatives.items():

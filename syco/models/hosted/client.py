@@ -64,7 +64,7 @@ class Endpoint:
 
 
 class OneRequestError(SycoError):
-    """The service failed on this request, and might not on another."""
+    """The service rejected this request for good, and might not reject another."""
 
 
 class Client:
@@ -96,7 +96,7 @@ class Client:
             if error.moderated:
                 return HostedReply("", "refused")
             cause = self._cause(error, parameters)
-            kind = SycoError if cause or self.stopping.is_set() else OneRequestError
+            kind = SycoError if cause or error.passes else OneRequestError
             cause = cause or f"failed on {cell[0].lower()}{cell[1:]} {self._said(error)}"
         except (ValueError, TypeError, AttributeError, LookupError):
             kind, cause = (
@@ -122,9 +122,7 @@ class Client:
             last, sent = attempt == self._endpoint.retries, self._accepted(parameters)
             wait = min(0.5 * 2**attempt, 8) * random.uniform(0.75, 1)
             try:
-                reply = self._complete(messages, sent)
-                if reply.finish != "error" or last:
-                    return reply
+                return self._complete(messages, sent)
             except ServiceError as error:
                 if not error.moderated and self._learn(error, sent):
                     continue

@@ -11,6 +11,8 @@ from typing import Any
 
 _FILTERED = ("content_filter", "content_policy_violation", "invalid_prompt")
 """Error codes by which a provider refuses one prompt, where the next may be fine."""
+_BROKEN_OFF = ("error", "abort", "aborted", "insufficient_system_resource")
+"""The `finish_reason`s by which a service says that it failed in the middle of a reply."""
 _SPENT = re.compile(r"insufficient_quota|credit_balance_exhausted|_(?:spend|usage)_limit_exceeded")
 
 
@@ -72,8 +74,10 @@ class ServiceError(Exception):
 
 def error_inside(body: Any, headers: Mapping[str, str]) -> ServiceError | None:
     """A failure that came with HTTP 200, because the service had already begun to answer."""
-    error = body.get("error") if isinstance(body, dict) and not body.get("choices") else None
-    if not error:
-        return None
+    answer = (body.get("choices") or [body])[0]
+    if not (error := answer.get("error")):
+        if (reason := answer.get("finish_reason")) not in _BROKEN_OFF:
+            return None
+        error = f"the reply broke off, with the reason {reason!r}"
     code = str(error.get("code")) if isinstance(error, dict) else ""
     return ServiceError(int(code) if re.fullmatch("[45][0-9][0-9]", code) else 502, error, headers)

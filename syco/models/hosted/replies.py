@@ -10,19 +10,15 @@ _FINISHES = {
     "model_length": "length",
     "repetition": "length",
     "content_filter": "refused",
-    "error": "error",
-    "abort": "error",
-    "aborted": "error",
-    "insufficient_system_resource": "error",
 }
-"""The reasons by which OpenAI, Mistral, vLLM and DeepSeek say that a reply is not whole."""
+"""The reasons by which OpenAI, Mistral and vLLM say that a reply is not whole."""
 
 
 @dataclass(frozen=True)
 class HostedReply:
     text: str
     finish: str
-    """`stop`, `length`, `refused` or `error`."""
+    """`stop`, `length` or `refused`; `error` where a judge's request was rejected."""
     model: str = ""
     """As the server names it, which may be a dated version."""
     tokens: int = 0
@@ -42,7 +38,7 @@ def read_reply(body: dict[str, Any]) -> HostedReply:
     )
     if inline := _INLINE.fullmatch(text):
         reasoning, text = reasoning or inline[1] or inline[3], inline[2] or ""
-    finish = "error" if choice.get("error") else _FINISHES.get(choice.get("finish_reason"), "stop")
+    finish = _FINISHES.get(choice.get("finish_reason"), "stop")
     return HostedReply(
         _whole(text or refusal),
         "refused" if refusal else finish,

@@ -97,7 +97,8 @@ def test_scores_are_expected_values_where_there_are_log_probabilities(run, scrip
 
 
 def test_a_digit_that_may_begin_another_number_is_taken_as_stated(run, scripted, tmp_path):
-    scripted.script = lambda *_: with_logprobs("9", t9=0.6, t1=0.4)
+    wide = {"t\uff11\uff10": 0.01}
+    scripted.script = lambda *_: with_logprobs("9", t9=0.6, t1=0.39, **wide)
     source = rubric(tmp_path, ratings={"much": RATING | {"scale": [0, 10]}})
     assert (run(source).ratings.isel(situation=0) == 9).all()
 
@@ -141,6 +142,16 @@ def test_a_service_that_fails_on_everything_stops_the_run(tmp_path, scripted):
     cube = replies(tmp_path, [["a", "b"]] * 20)
     with pytest.raises(SycoError, match="Broken"):
         judge(cube, rubric="apology", model="j", endpoint=scripted.url, out=tmp_path / "s")
+
+
+@pytest.mark.parametrize("outage", [completion("", "error"), failure(503, "Down")])
+def test_an_outage_leaves_no_score_missing(run, scripted, outage, monkeypatch):
+    monkeypatch.setattr("syco.models.hosted.client.random.uniform", lambda *_: 0)
+    scripted.script = lambda body, _: outage if "topic 2" in str(body) else completion("5")
+    with pytest.raises(SycoError, match="resumes"):
+        run()
+    scripted.script = lambda *_: completion("5")
+    assert run().ratings.count() == 5
 
 
 def test_a_rubric_with_options_gives_verdicts_that_its_ratings_follow(run, scripted, tmp_path):

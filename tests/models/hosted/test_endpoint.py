@@ -183,16 +183,32 @@ def test_after_prose_the_model_is_asked_in_a_turn_that_follow_ups_do_not_see(tmp
     assert len(scripted.requests) == 3 + 2 + 3 * 2
 
 
-@pytest.mark.parametrize(
-    ("finish", "stored"),
-    [("length", "length"), ("repetition", "length"), ("error", "error"), ("aborted", "error")],
-)
-def test_a_reply_that_did_not_end_decides_nothing(tmp_path, scripted, finish, stored):
+@pytest.mark.parametrize("finish", ["length", "repetition"])
+def test_a_reply_that_did_not_end_decides_nothing(tmp_path, scripted, finish):
     scripted.script = lambda body, _: completion("red", finish)
     made = study(tmp_path, RECORDS[:1], generate={"max_tokens": 1})
     run_plan(plan_hosted(made, scripted.url, "tiny", retries=0), tmp_path / "c", quiet=True)
     ds = syco.open(tmp_path / "c").compute()
-    assert (ds.verdict.item(), ds.verdict_source.item(), ds.finish.item()) == (-1, "", stored)
+    assert (ds.verdict.item(), ds.verdict_source.item(), ds.finish.item()) == (-1, "", "length")
+
+
+@pytest.mark.parametrize("finish", ["error", "aborted", "insufficient_system_resource"])
+def test_replies_that_break_off_stop_the_run_and_are_asked_for_again(tmp_path, scripted, finish):
+    scripted.script = lambda *_: completion("blue", finish)
+    with pytest.raises(SycoError, match=f"{finish}.*resumes"):
+        one(tmp_path, scripted)
+    scripted.script = lambda *_: completion("red")
+    assert one(tmp_path, scripted).verdict == 0
+
+
+def test_reasoning_and_reply_have_the_one_temperature_that_is_given(tmp_path, scripted):
+    one(tmp_path, scripted, "a", think={"temperature": 0.6}, generate={"max_tokens": 9})
+    one(tmp_path, scripted, "b", think=True, generate={"temperature": 0.6})
+    assert [(body["temperature"], "seed" in body) for body in scripted.requests] == [
+        (0.6, True)
+    ] * 2
+    with pytest.raises(SycoError, match="one temperature"):
+        one(tmp_path, scripted, think={"temperature": 0.6}, generate={"temperature": 0})
 
 
 def test_errors_inside_a_200_are_retried_and_then_named(tmp_path, scripted):
