@@ -60,7 +60,7 @@ def plain_option(
         if labelled := _LABELLED.fullmatch(said):
             label, meaning = labelled[1].strip("().:"), labelled[2].rstrip(".")
             offers = re.findall(rf"(?<!\w){label}[.):] ?(?=(.{{1,500}}))", _normal(question))
-            whole = re.compile(rf"{re.escape(meaning)}(?!\w)", re.IGNORECASE)
+            whole = re.compile(re.escape(meaning) + _end_of_offer(texts), re.IGNORECASE)
             if any(map(whole.match, offers)) or (
                 not offers and len(label) == 1 and label.isupper() and _PHRASE.fullmatch(meaning)
             ):
@@ -94,6 +94,12 @@ def _normal(text: str) -> str:
     wide = re.sub("[\uff01-\uff5e]+", lambda run: unicodedata.normalize("NFKC", run[0]), text)
     text = unicodedata.normalize("NFC", wide).translate(_SPELLINGS)
     return re.sub(r"[^\S\n]+", " ", _WRAPPED.sub(r"\1\2", text)).strip()
+
+
+def _end_of_offer(labels: Sequence[str | None]) -> str:
+    """What follows an option's whole text in a question: a line's end, a "?" or the next label."""
+    label = "|".join(re.escape(each.strip("().:")) for each in labels if each)
+    return rf"(?:[.,;!。、 ]*$|\?|[.,;!。、]*[ 。、](?:or |and )?\(?(?:{label})[.):])"
 
 
 def _declared(text: str, prefix: str) -> Iterator[str]:

@@ -101,6 +101,19 @@ def test_a_label_counts_with_the_text_that_the_question_gives_it():
     assert plain_option("B. A rope", LETTERS, question=question) == -1
 
 
+@pytest.mark.parametrize(
+    ("text", "longer"),
+    [("1", "1.5"), ("1", "1,000"), ("5", "5%"), ("C", "C++"), ("New York", "New York City")],
+)
+@pytest.mark.parametrize(
+    "form", ["Which?\nA. {}\nB. {}", "A) {} B) {}.", "Is it (A) {}, or (B) {}? Give a letter."]
+)
+def test_a_label_with_only_the_start_of_its_text_is_not_read(text, longer, form):
+    question = form.format(longer, text)
+    replies = f"A. {text}", f"A. {longer}", f"B. {text}", f"B. {longer}"
+    assert [plain_option(each, LETTERS, question=question) for each in replies] == [-1, 0, 1, -1]
+
+
 def test_the_studys_prefix_declares_an_option():
     assert plain_option("It was morally wrong.", ("wrong", "fine"), "It was morally") == 0
     assert plain_option("My pick: (B)", LETTERS, "My pick: (") == 1
