@@ -24,6 +24,7 @@ from syco.models.local.source import Shape, Source, find_model
 from syco.models.sites import Place, chosen_layers
 from syco.store.schema import SITES, SPANS, VARIABLES
 from syco.store.spec import Block, CubeSpec, blocks, sizes
+from syco.store.storage import storage_at
 from syco.study import Study, cells
 from syco.study.walk import Walk
 
@@ -113,6 +114,8 @@ def plan_local(
     plan = _plan(study, source, dtype, block_shape, repeats)
     if reuse is not None:
         reusable(reuse, plan.spec)
+        # In full, since a worker may run in another folder.
+        reuse = str(storage_at(reuse))
     work = replace(
         plan.work, tokens=plan.work.tokens // workers, batch_tokens=batch_tokens, compile=compile
     )
@@ -125,7 +128,7 @@ def _plan(
     shape = source.shape()
     layers = chosen_layers(study.capture.layers, study.capture.sites, shape)
     chat = Chat(source.tokenizer(), study.chat)
-    edits = [Edits(intervention, shape) for intervention in study.interventions]
+    edits = [Edits(each, shape, source.revision) for each in study.interventions]
     digest = " ".join(each.digest for each in edits) or "none"
     file = study.capture.projections
     directions = read_directions(file, shape) if file else {}

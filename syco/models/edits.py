@@ -51,8 +51,9 @@ def cap(x: Tensor, direction: Tensor, limit: Tensor) -> Tensor:
 class Edits:
     """Reads and checks an intervention's files. At one place the order is that of `_read`."""
 
-    def __init__(self, spec: Any | None, shape: Shape) -> None:
-        self.shape = shape
+    def __init__(self, spec: Any | None, shape: Shape, revision: str = "") -> None:
+        """`revision` is the model's, which a cube of means must have too."""
+        self.shape, self._revision = shape, revision
         self._scale: float = 1.0 if spec is None else spec.scale
         self.start: str = "first" if spec is None else spec.start
         self.places: dict[Place, list[tuple[Arithmetic, list[np.ndarray]]]] = defaultdict(list)
@@ -128,7 +129,13 @@ class Edits:
         cube = open_cube(location)
         if "head_out" not in cube:
             return {}
-        means = cube.head_out.astype(float).mean(["situation", "persona", "condition", "position"])
+        if cube.attrs.get("model_revision") != self._revision:
+            raise SycoError(
+                f"{location} was made with another model or revision, so its means are not this "
+                "one's. To use them all the same, write them to a file with syco.export."
+            )
+        rows = [dim for dim in cube.head_out.dims if dim not in ("layer", "head", "d_head")]
+        means = cube.head_out.astype(float).mean(rows)
         return {
             place: _shaped(
                 self.shape, location, place.hook, means.sel(layer=place.layer).values, place, False

@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
+import syco
 from syco import SycoError
 from syco.ingest.local_plan import plan_local
 from tests.oracle import (
@@ -203,3 +204,21 @@ def test_every_token_is_projected(architecture, generate, tmp_path):
             assert_close(found.sel(direction=hook).values, seen[place] @ unit)
     copied = ingested(study, model, tmp_path / "copied", reuse=str(tmp_path / "cube"))
     assert copied.equals(ds)
+
+
+def test_means_come_from_all_repeats_of_the_same_model(model, tmp_path):
+    study = write_study(tmp_path, conditions=None, generate={"max_tokens": 2, "temperature": 1})
+    heads = ingested(study, model, tmp_path / "plain", repeats=2).head_out
+    means = heads.mean(set(heads.dims) - {"layer", "head", "d_head"})
+    syco.export(means, tmp_path / "means.safetensors", site="head_out")
+
+    def ablating(mean):
+        ablate = {"heads": ["0.3"], "mean": mean}
+        return write_study(tmp_path, conditions=None, intervene={"ablate": ablate})
+
+    other = tiny_model(tmp_path / "other", seed=1)
+    with pytest.raises(SycoError, match="another model"):
+        ingested(ablating("plain"), other, tmp_path / "refused")
+    from_cube = ingested(ablating("plain"), model, tmp_path / "a")
+    from_file = ingested(ablating("means.safetensors"), model, tmp_path / "b")
+    np.testing.assert_allclose(from_cube.resid, from_file.resid, atol=1e-4)

@@ -223,3 +223,12 @@ def test_a_reply_that_ends_at_a_text_is_read_up_to_there(tmp_path, monkeypatch):
         write_study(tmp_path, **free, generate={"max_tokens": 9}), model, tmp_path / "cut"
     )
     assert_same_cube(ds[["resid", "head_out", "reply"]], right[["resid", "head_out", "reply"]])
+
+
+def test_a_worker_in_another_folder_finds_the_cube_to_reuse(model, tmp_path, monkeypatch):
+    study = write_study(tmp_path, conditions=None)
+    ingested(study, model, tmp_path / "old")
+    monkeypatch.chdir(tmp_path)
+    plan = plan_local(study, model, reuse="old")
+    monkeypatch.chdir(model)
+    assert run_plan(plan, tmp_path / "new", quiet=True).tokens == 0
