@@ -46,6 +46,7 @@ def run(settings: Settings) -> Iterator[Measurement]:
 
     small, large = (write(f"heads-{n}", Shape(8, 9, 64), n) for n in (300, 3000))
     yield from _parallel(small, "72 heads x 6,000 rows", settings.folder)
+    yield from _parallel(large, "72 heads x 60,000 rows", settings.folder)
     yield from _grown(small, large, ONE_PASS, "300 to 3,000 situations", flat=True)
     yield from _interrupted(large)
     small, large = (write(f"wide-{n}", Shape(1, 64, 128), n) for n in (40, 400))
