@@ -107,6 +107,16 @@ class _Problem:
         weight = xp.concat(parts, axis=-1)
         return invert(self.design, self.span, weight, shared(self.variance), shared(self.ridge))
 
+    def rounds(self) -> list[int]:
+        """For each Hessian in turn, the steps over which its progress is judged.
+
+        Starting afresh loses what L-BFGS has learnt. A partial Hessian seldom makes up for that
+        once the weights are near the minimum, so each is kept longer than the last.
+        """
+        if self.span.basis is None:
+            return [5 + self.design.shape[-1] // 24] * _MAX_ROUNDS
+        return [14, 28, *[200] * (_MAX_ROUNDS // 6)]
+
     def of_heads(self, heads: np.ndarray) -> "_Problem":
         design, variance, ridge = (
             pick(x, heads, 0) for x in (self.design, self.variance, self.ridge)
@@ -153,8 +163,8 @@ def solve(
         start = _rough_fit(pooled, weights[:, :1, ...])
         weights, inverse = weights + start, None if apart.any() else pooled.inverse(start)
 
-    for _ in range(_MAX_ROUNDS):
-        weights, done = _iterate(problem, weights, inverse or problem.inverse(weights))
+    for patience in problem.rounds():
+        weights, done = _iterate(problem, weights, inverse or problem.inverse(weights), patience)
         solved[active[done]], active, inverse = host(weights)[done], active[~done], None
         if done.all():
             break
@@ -192,8 +202,9 @@ def _rough_fit(problem: _Problem, weights: Array) -> Array:
         weights = _rough_fit(sample, weights)
         inverse = replace(sample, ridge=sample.ridge * (few / n)).inverse(weights)
         inverse = replace(inverse, inside=inverse.inside * (few / n), mass=inverse.mass * (n / few))
-    for _ in range(_MAX_ROUNDS):
-        weights, done = _iterate(problem, weights, inverse or problem.inverse(weights), rough=True)
+    for patience in problem.rounds():
+        inverse = inverse or problem.inverse(weights)
+        weights, done = _iterate(problem, weights, inverse, patience, rough=True)
         if done.all():
             break
         inverse = None
@@ -201,14 +212,13 @@ def _rough_fit(problem: _Problem, weights: Array) -> Array:
 
 
 def _iterate(
-    problem: _Problem, weights: Array, inverse: Inverse, rough: bool = False
+    problem: _Problem, weights: Array, inverse: Inverse, patience: int, rough: bool = False
 ) -> tuple[Array, np.ndarray]:
     """Go on under one preconditioner for as long as that is cheaper than renewing it.
 
     Returns the weights, and which heads have converged.
     """
     xp, (_, n, width) = namespace(weights), problem.design.shape
-    patience = 5 + width // 24 if problem.span.basis is None else 14
     tolerance = min(_TOLERANCE * (1 + (n / 300) ** 2) * (1 + (width / 400) ** 2), 1e-5)
     # The weaker the penalty, the further the weights may be from a loss that is nearly the least.
     ridge = np.minimum(host(problem.ridge)[..., 0, 0], 1)
