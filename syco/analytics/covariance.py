@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
 import numpy as np
 
@@ -109,11 +110,22 @@ def ledoit_wolf(size: np.ndarray, lengths: np.ndarray, width: int) -> tuple[np.n
     return np.where(level > 0, shrinkage * level, np.nan), (1 - shrinkage) / n
 
 
+def joined(pieces: Iterator[tuple[int, Array]], size: int) -> Iterator[tuple[int, Array]]:
+    """The rows of each fold, about `size` numbers at a time."""
+    waiting: dict[int, list[Array]] = {}
+    for f, x in pieces:
+        waiting.setdefault(f, []).append(x)
+        if sum(prod(each.shape) for each in waiting[f]) >= size:
+            own = waiting.pop(f)
+            yield f, namespace(x).concat(own, axis=1) if own[1:] else x
+    yield from ((f, namespace(own[0]).concat(own, axis=1)) for f, own in waiting.items())
+
+
 def covariance_bytes(rows: int, width: int, folds: int) -> int:
     """What `Residuals.covariances` and a solve hold for each unit."""
     if rows < width:
         return 8 * 5 * rows * width
-    return 8 * (width**2 * (5 + (folds if width <= _WIDEST_KEPT else 1)) + rows * folds)
+    return 8 * (width**2 * (6 + (folds if width <= _WIDEST_KEPT else 1)) + rows * folds)
 
 
 @dataclass(frozen=True)
@@ -174,12 +186,13 @@ class Residuals:
             return
         keep, lengths = width <= _WIDEST_KEPT, np.empty((units, len(fold), folds))
         grams = [self.source.device.zeros(units, width, width) for _ in range(folds if keep else 1)]
-        for f, x in self.shifted(everything, lengths):
+        # Adding to a wide matrix costs as much as multiplying a few hundred rows.
+        size = units * width * (width // 8)
+        for f, x in joined(self.shifted(everything, lengths), size):
             grams[f * keep] += gram(x)
         total = sum(grams[1:], grams[0])
         for f in self.folds:
-            scatter = total - (
-                grams[f] if keep else sum(gram(x) for _, x in self.shifted(fold == f))
-            )
+            own = (gram(x) for _, x in joined(self.shifted(fold == f), size))
+            scatter = total - (grams[f] if keep else sum(own))
             scatter -= gram(self.excess[:, f, ...])
             yield f, Shrunk.of(scatter, None, lengths[:, fold != f, f])

@@ -1,12 +1,11 @@
 """Sigma^-1 of vectors, under each fold's training covariance."""
 
 from collections.abc import Iterator
-from math import prod
 
 import numpy as np
 
-from syco.analytics.arrays import Array, host, like, namespace, with_diagonal
-from syco.analytics.covariance import Residuals, covariance_bytes, ledoit_wolf
+from syco.analytics.arrays import Array, host, like, with_diagonal
+from syco.analytics.covariance import Residuals, covariance_bytes, joined, ledoit_wolf
 from syco.analytics.krylov import conjugate_gradients, orthonormal, random_vectors, repeatable
 from syco.analytics.products import by_head, dots, weighted_sums
 from syco.analytics.segments import squares
@@ -32,16 +31,6 @@ def solve_bytes(rows: int, width: int, folds: int, vectors: int) -> int:
     return 8 * folds * (rows + width * (4 * (_RANK + _PROBES) + 10 * vectors))
 
 
-def _joined(pieces: Iterator[tuple[int, Array]], size: int) -> Iterator[tuple[int, Array]]:
-    """The rows of each fold, about `size` numbers at a time."""
-    waiting: dict[int, list[Array]] = {}
-    for f, x in pieces:
-        waiting.setdefault(f, []).append(x)
-        if sum(prod(each.shape) for each in waiting[f]) >= size:
-            yield f, namespace(x).concat(waiting.pop(f), axis=1)
-    yield from ((f, namespace(own[0]).concat(own, axis=1)) for f, own in waiting.items())
-
-
 def _matrix_free(residuals: Residuals, v: np.ndarray) -> np.ndarray:
     """By conjugate gradients, preconditioned on the leading principal directions.
 
@@ -58,7 +47,7 @@ def _matrix_free(residuals: Residuals, v: np.ndarray) -> np.ndarray:
             yield f, xp.astype(x, single)
 
     keep = 8 * units * len(fold) * width <= source.room
-    passes = repeatable(lambda: _joined(read(), 4 * device.block) if keep else read(), keep)
+    passes = repeatable(lambda: joined(read(), 4 * device.block) if keep else read(), keep)
 
     def scatter_of_shared(vectors: Array) -> Array:
         """(unit, vector, feature) -> (unit, fold, vector, feature), at the cost of one fold."""
