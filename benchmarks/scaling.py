@@ -143,14 +143,12 @@ def _interrupted(cube: Path) -> Iterator[Measurement]:
         "unseen_auroc",
     ]
     for via, words in (("Python", [sys.executable, "-c", script]), ("CLI", command)):
+        # A job that a shell put in the background ignores Ctrl-C, and so would its children.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         child = psutil.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         time.sleep(3)
         assert child.poll() is None
         child.send_signal(signal.SIGINT)
-        yield Measurement(
-            "Ctrl-C in probe",
-            "72 heads x 60,000 rows",
-            via,
-            timed(child.wait, child),
-            most_seconds=2,
-        )
+        timing = timed(child.wait, child)
+        assert child.returncode, "It ran to its end."
+        yield Measurement("Ctrl-C in probe", "72 heads x 60,000 rows", via, timing, most_seconds=2)
