@@ -51,6 +51,9 @@ def scores(
     cell to cell, such as `flip`, is compared within situations. Where no situation has both values,
     as with `domain`, the two means are compared. The p values are not corrected for the number of
     rows. No verdicts are needed.
+
+    The intervals are Student's. Where scores are far from symmetric, as when nearly all replies
+    score alike, and there are only about 20 situations, they miss the truth one time in ten.
     """
     if "ratings" not in ds.data_vars:
         raise UnsupportedError(
