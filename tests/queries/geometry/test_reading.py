@@ -182,6 +182,8 @@ def endless(source, rows):
 
 
 def test_ctrl_c_stops_the_kernels_and_not_the_next_query():
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as in a shell's background job
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     import polars  # noqa: F401 (it takes over the signal)
 
     ds = chunked(noise_cube(8, layers=1))
