@@ -32,6 +32,10 @@ class Sampling:
     temperature: float
     seed: int
     """This cell's own seed, drawn from the study's seed and the cell's names."""
+    top_k: int | None = None
+    """Draw among so many of the likeliest tokens."""
+    top_p: float | None = None
+    """Of those, draw among the fewest that hold this share of their tempered probability."""
 
 
 @dataclass(frozen=True)
