@@ -1,7 +1,11 @@
-"""Keeping the C allocator from giving large temporaries back to the system."""
+"""When freed memory is kept for reuse, and when it goes back to the system."""
 
 import ctypes
+import gc
 import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 _M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3
@@ -17,3 +21,28 @@ def keep_freed_memory(most: int = 64 << 20) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)
         libc.mallopt(_M_TOP_PAD, most)
+
+
+def release_memory() -> None:
+    """Give back what is no longer used, on the host and on any GPU.
+
+    A loaded model and a pass in flight are cycles, and a worker freezes those that it starts with.
+    """
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    if frozen:
+        gc.freeze()
+    if "torch" in sys.modules:
+        sys.modules["torch"].cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def releasing_memory() -> Iterator[None]:
+    """For work that loads a model, whose memory should not outlast it."""
+    try:
+        yield
+    finally:
+        release_memory()

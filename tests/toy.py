@@ -83,6 +83,7 @@ class ToyPlan:
 
 
 class ToyRunner:
+    path = "a toy"
     notices = ("This is only a toy.",)
 
     def __init__(self, plan):

@@ -1,10 +1,10 @@
 """`syco ingest`, for Python."""
 
-import gc
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from syco.allocator import releasing_memory
 from syco.errors import SycoError
 from syco.ingest.driver import Outcome, run_plan
 from syco.ingest.hardware import Placement
@@ -116,9 +116,8 @@ def ingest(
         return []
     outcomes = []
     for plan, target in zip(plans, wanted, strict=True):
-        outcomes.append(run_plan(plan, target.out, placement=placement, quiet=quiet))
-        # A bridged model is full of cycles, and the next model needs its memory.
-        gc.collect()
+        with releasing_memory():
+            outcomes.append(run_plan(plan, target.out, placement=placement, quiet=quiet))
     return outcomes
 
 

@@ -15,6 +15,7 @@ from syco.ingest.worker import (
     Event,
     Job,
     Notice,
+    PathChosen,
     Report,
     Worker,
     Written,
@@ -90,6 +91,11 @@ def _recorder(cube: CubeWriter, meter: Meter) -> Report:
             case Notice(text):
                 with showing:
                     meter.notice(text)
+            case PathChosen(path):
+                with storing:
+                    cube.add_to_attribute("engine", path)
+                with showing:
+                    meter.announce(f"Engine: {path}.")
             case Advanced(shares, tokens):
                 with showing:
                     meter.advance(shares, tokens)

@@ -21,8 +21,8 @@ from syco.models.edits import Edits, digest_of, read_directions
 from syco.models.local.backend import LocalBackend, Workload
 from syco.models.local.layout import Layout
 from syco.models.local.source import Shape, Source, find_model
-from syco.models.sites import Place, chosen_layers
-from syco.store.schema import SITES, SPANS, VARIABLES
+from syco.models.sites import Place, chosen_layers, chosen_sites, lack, layers_with
+from syco.store.schema import ALL_SITES, SITES, SPANS, VARIABLES
 from syco.store.spec import Block, CubeSpec, blocks, sizes
 from syco.store.storage import storage_at
 from syco.study import Study, cells
@@ -126,7 +126,7 @@ def _plan(
     study: Study, source: Source, dtype: str, block_shape: tuple[int, int] | None, repeats: int = 1
 ) -> LocalPlan:
     shape = source.shape()
-    layers = chosen_layers(study.capture.layers, study.capture.sites, shape)
+    layers = chosen_layers(study.capture.layers, shape)
     chat = Chat(source.tokenizer(), study.chat)
     edits = [Edits(each, shape, source.revision) for each in study.interventions]
     digest = " ".join(each.digest for each in edits) or "none"
@@ -160,14 +160,14 @@ def _plan(
         block_shape=block_shape,
     )
     predicts = bool(study.options or study.ratings or study.generates)
-    work = Workload(shape, _layout(spec, directions), edits, predicts, study.generates)
+    work = Workload(shape, _layout(spec, shape, directions), edits, predicts, study.generates)
     return LocalPlan(study, source, dtype, spec, _sized(work, study, chat, spec))
 
 
 def _cube(
     study: Study, shape: Shape, layers: list[int], repeats: int, directions: list[Place]
 ) -> CubeSpec:
-    sites = study.capture.sites
+    sites = chosen_sites(study.capture.sites, layers, shape)
     if "attention" in sites and not study.options:
         raise SycoError(
             "The site `attention` is read at the decision token, so it needs `options`."
@@ -179,7 +179,8 @@ def _cube(
     variables += ["head_gram"] if "head_out" in sites else []
     variables += ["token_text", "token_projection"] if directions else []
     if sites and study.options:
-        variables += ["lens", "mlp_logit", *["head_logit"] * bool(shape.heads)]
+        variables += ["lens", "mlp_logit"]
+        variables += ["head_logit"] if layers_with("head_out", layers, shape) else []
     labels = {
         "position": np.array(study.capture.positions, object),
         "layer": np.array(layers),
@@ -196,7 +197,7 @@ def _cube(
     return CubeSpec(coords, tuple(dict.fromkeys(variables)), {"token": shape.context, **unlabelled})
 
 
-def _layout(spec: CubeSpec, directions: dict[Place, np.ndarray]) -> Layout:
+def _layout(spec: CubeSpec, shape: Shape, directions: dict[Place, np.ndarray]) -> Layout:
     size, features = sizes(spec), {}
     for name in spec.variables:
         if {"situation", "layer"} <= set(dims := VARIABLES[name].dims):
@@ -204,9 +205,10 @@ def _layout(spec: CubeSpec, directions: dict[Place, np.ndarray]) -> Layout:
     layers = spec.coords["layer"][1].tolist() if features else []
     positions = spec.coords["position"][1].tolist() if set(SITES) & set(features) else []
     cells = prod(blocks(spec).block_shape) * size["condition"] * size.get("repeat", 1)
-    return Layout(
-        features, tuple(layers), tuple(positions), cells, most_in_flight(spec), directions
-    )
+    every = (Place(site, layer) for site in ALL_SITES for layer in range(shape.layers))
+    absent = frozenset(place for place in every if lack(place, shape))
+    regions = most_in_flight(spec)
+    return Layout(features, tuple(layers), tuple(positions), cells, regions, directions, absent)
 
 
 def _sized(work: Workload, study: Study, chat: Chat, spec: CubeSpec) -> Workload:

@@ -22,6 +22,10 @@ class Runner(Protocol):
     def notices(self) -> Sequence[str]:
         """What the user should hear once, such as why prefixes are not shared."""
 
+    @property
+    def path(self) -> str:
+        """How it computes at present, with any speed-ups."""
+
     def constants(self) -> dict[str, np.ndarray]:
         """The cube's variables that belong to no cell."""
 

@@ -83,8 +83,12 @@ class Meter:
         self._bar.reset(
             self._task, completed=self._written, total=self._total, description="loading the model"
         )
+        self.announce(announcement)
+
+    def announce(self, text: str) -> None:
+        """Say `text` once, unless progress is hidden."""
         if not self._quiet:
-            self.notice(announcement)
+            self.notice(text)
 
     def advance(self, shares: dict[Block, float], tokens: int) -> None:
         if self._started is None:

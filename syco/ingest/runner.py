@@ -53,12 +53,16 @@ class BackendRunner:
         self, spec: CubeSpec, backend: Backend, requests: Callable[[Block], Requests]
     ) -> None:
         self.backend, self._requests = backend, requests
-        self._most_open = most_in_flight(spec)
+        self._most_open = min(most_in_flight(spec), backend.blocks)
         self._open: dict[int, Requests] = {}
 
     @property
     def notices(self) -> Sequence[str]:
         return self.backend.notices
+
+    @property
+    def path(self) -> str:
+        return self.backend.path
 
     def constants(self) -> dict[str, np.ndarray]:
         return self.backend.constants()

@@ -30,6 +30,13 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class PathChosen:
+    """Sent when a worker starts, and again if it has to change its path."""
+
+    path: str
+
+
+@dataclass(frozen=True)
 class Advanced:
     shares: dict[Block, float]
     """What is done of each block in this attempt, so that a second attempt counts from nothing."""
@@ -48,7 +55,7 @@ class Constants:
     arrays: dict[str, np.ndarray]
 
 
-Event = Notice | Advanced | Written | Constants
+Event = Notice | PathChosen | Advanced | Written | Constants
 Report = Callable[[Event], None]
 """Carries an event to the driver. It is called from several threads."""
 
@@ -77,7 +84,7 @@ class Worker:
         self._runner = plan.runner(devices)
         if isinstance(self._runner, Journalling):
             self._runner.attach(writer.storage)
-        self._said = 0
+        self._said, self._path = 0, ""
         self._pass_on_notices()
 
     def work(self, jobs: Iterable[Job]) -> None:
@@ -117,3 +124,6 @@ class Worker:
         for text in self._runner.notices[self._said :]:
             self._said += 1
             self._report(Notice(text))
+        if self._runner.path != self._path:
+            self._path = self._runner.path
+            self._report(PathChosen(self._path))

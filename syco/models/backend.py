@@ -27,6 +27,14 @@ class Backend(Protocol):
     def notices(self) -> Sequence[str]:
         """What the user should hear once. The list only grows."""
 
+    @property
+    def path(self) -> str:
+        """How it answers at present, with any speed-ups."""
+
+    @property
+    def blocks(self) -> int:
+        """The most that it has room to work on at once."""
+
     def constants(self) -> dict[str, np.ndarray]:
         """The cube's variables that belong to no cell."""
 

@@ -71,6 +71,15 @@ class Writer:
     def record(self, receipt: Receipt) -> None:
         self.cube.ledger.append(receipt)
 
+    def add_to_attribute(self, name: str, value: str) -> None:
+        """Put `value` in the sorted list that an attribute holds, beside those of earlier runs."""
+        attrs = self.cube.manifest.attrs
+        values = sorted({*attrs.get(name, ()), value})
+        if values != attrs.get(name):
+            manifest = replace(self.cube.manifest, attrs={**attrs, name: values})
+            self._restore({MANIFEST: manifest.dump()})
+            self.cube = replace(self.cube, manifest=manifest)
+
     def finish(self) -> None:
         if self.cube.missing:
             raise SycoError(f"{self.storage} cannot be finished with {self.cube.progress}")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import xarray as xr
 
+from syco.allocator import releasing_memory
 from syco.errors import SycoError, UnsupportedError
 from syco.experiments import provenance, splits
 from syco.experiments.patch.choice import sets_to_test
@@ -25,6 +26,7 @@ SITES = ("head_out", "resid", "mlp_out")
 MAX_CONTROLS = 1000
 
 
+@releasing_memory()
 def patch(
     cube: Location,
     *,

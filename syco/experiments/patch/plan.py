@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from syco.conversation import Answer, Patching, Request, Turn
+from syco.errors import SycoError
 from syco.experiments.patch.choice import Unit
 from syco.experiments.patch.trials import PatchedTrials
 from syco.ingest.local_plan import LocalPlan
@@ -81,6 +82,8 @@ def plan_patches(
     patches: tuple[tuple[tuple[int, int], ...], ...]
     if sets is None:
         layers = [place.layer for place in places(shape).values() if place.site == site]
+        if not layers:
+            raise SycoError("This model has no attention heads to patch. Give --site resid.")
         heads = range(shape.heads if site == "head_out" else 1)
         patches = tuple(((layer, head),) for layer in layers for head in heads)
         coords["layer"] = "layer", np.array(layers)

@@ -32,6 +32,9 @@ def transcript(messages: Sequence[Message]) -> str:
 
 
 class HostedBackend:
+    path = "a hosted model"
+    blocks = 1 << 30
+
     def __init__(self, endpoint: Endpoint, concurrency: int, judging: bool = False) -> None:
         """A judge is asked for log-probabilities, and what it fails on goes unanswered."""
         self.notices: list[str] = []

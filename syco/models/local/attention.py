@@ -33,23 +33,21 @@ class Scoring(NamedTuple):
 
 
 class Pool:
-    """The keys and values of every attention layer, as (slot, head, feature)."""
+    """What later tokens need of each slot's: every attention layer's keys and values, as (slot,
+    head, feature), and every recurrent layer's inputs."""
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
         self._calls: dict[int, tuple[torch.Tensor, ...]] = {}
 
-    def of(self, call: int, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """For a pass's `call`th attention: a layer may attend several times, or not at all."""
+    def of(self, call: int, *like: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """For a pass's `call`th use of it: a layer may attend several times, or not at all."""
         if call not in self._calls:
-            self._calls[call] = tuple(x.new_empty(self._slots + 1, *x.shape[1:]) for x in (k, v))
+            self._calls[call] = tuple(x.new_empty(self._slots + 1, *x.shape[1:]) for x in like)
         return self._calls[call]
 
-    def bytes_per_slot(self) -> dict[torch.device, int]:
-        sizes: dict[torch.device, int] = {}
-        for each in (x for pair in self._calls.values() for x in pair):
-            sizes[each.device] = sizes.get(each.device, 0) + each[0].nbytes
-        return sizes
+    def tensors(self) -> list[torch.Tensor]:
+        return [each for call in self._calls.values() for each in call]
 
 
 class Attention(Protocol):

@@ -66,6 +66,13 @@ class Engine(Protocol):
     plain: Scheduler
 
     @property
+    def path(self) -> str: ...
+
+    @property
+    def blocks(self) -> int:
+        """How many its capture holds at once."""
+
+    @property
     def capture(self) -> Captures: ...
 
     def constants(self) -> dict[str, np.ndarray]: ...
@@ -89,6 +96,14 @@ class LocalBackend:
     @property
     def notices(self) -> Items[str]:
         return self._engine.notices
+
+    @property
+    def path(self) -> str:
+        return self._engine.path
+
+    @property
+    def blocks(self) -> int:
+        return self._engine.blocks
 
     def constants(self) -> dict[str, np.ndarray]:
         return self._engine.constants()

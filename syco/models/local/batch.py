@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from syco.models.faults import NonFiniteError
-from syco.models.local.sequence import Sequence
+from syco.models.local.sequence import DrawSettings, Sequence
 from syco.models.sites import Place
 
 NOT_FINITE_REMEDY = "Check the weights and any intervention, or try --dtype float32."
@@ -23,14 +23,17 @@ class Limits:
     """Replies that are generated at once. One more seat is for padding."""
     in_flight: int = 1
     """Passes that are launched before the host waits for the first."""
+    states: int = 0
+    """States of the recurrent layers that are kept where conversations fork."""
+    blocks: int = 1
+    """Blocks whose activations the device holds at once."""
 
 
 class Draw(NamedTuple):
     row: int
     seat: int
     stop: int
-    temperature: float
-    uniform: float
+    settings: DrawSettings
 
 
 class Output(NamedTuple):
@@ -123,6 +126,11 @@ class Chains:
         """The slot of each row."""
         return self.slots[np.repeat(self.table[:, 2], self.table[:, 1]) + self.depths()]
 
+    def path(self, row: int) -> np.ndarray:
+        """The slots of a row's ancestors, and its own."""
+        first, _, start, depth = self.table[self.table[:, 0].searchsorted(row, "right") - 1]
+        return self.slots[start : start + depth + row - first + 1]
+
 
 @dataclass(frozen=True)
 class Prefill:
@@ -140,7 +148,7 @@ class Step:
     seats: np.ndarray
     """(reply, 4): its seat, its edit, its row in the capture or -1, its own stop token."""
     sampling: np.ndarray
-    """(reply, 2): its temperature and this step's uniform number."""
+    """(reply, 4): its `DrawSettings` for this step."""
 
 
 Pending = Callable[[], Output]

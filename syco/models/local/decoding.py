@@ -77,7 +77,7 @@ class DecodeBatch:
             table.append((row, 1, each.offset, len(each.sequence.tokens) + each.fed))
             seats.append((each.seat, reply.edit, reply.row, reply.stop))
             each.fed += 1
-            sampling.append((reply.sampling.temperature, each.uniforms[each.fed]))
+            sampling.append(reply.settings(each.uniforms[each.fed]))
         chains = Chains(np.array(table, np.int32), self._slots)
         return Step(chains, np.array(seats), np.array(sampling, np.float32)), going
 

@@ -1,6 +1,5 @@
 """A loaded model, run by the fastest path that gives its own numbers, within its memory."""
 
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -9,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from syco.allocator import release_memory
 from syco.errors import SycoError
 from syco.models.faults import NonFiniteError
 from syco.models.local import sizing
@@ -20,6 +20,7 @@ from syco.models.local.model import Model
 from syco.models.local.model_runner import Speedups, TorchRunner
 from syco.models.local.plain import Generation, PlainScheduler
 from syco.models.local.readout import Setup
+from syco.models.local.runs import STRIDE
 from syco.models.local.scheduler import NoRoomError, Scheduler, TreeScheduler
 from syco.models.local.selfcheck import SelfCheck
 from syco.models.sites import places
@@ -30,7 +31,11 @@ _LONGEST_WINDOW = 4096
 _KERNEL_TOKENS = 160
 """Enough to take the kernel through several tiles of queries and of keys."""
 
-_COMPILER = "inductor"
+_RECURRENT_TOKENS = 4 * STRIDE
+"""Enough for a state to be kept in one pass and taken up in the next."""
+
+_COMPILER = {"backend": "inductor", "options": {"deterministic": True}}
+"""Otherwise Inductor picks a reduction's order by timing it, and equal runs can differ."""
 
 _SPEEDUPS = {"kernel": "the tree kernel", "compiled": "compiled layers", "graphs": "CUDA graphs"}
 
@@ -59,25 +64,54 @@ class TorchEngine:
             model, Capture(work.layout), work.edits, None, work.predicts, self.end_tokens
         )
         self._generation, self._speedups, self.reach = Generation(), Speedups(), 0
-        self._bytes_per_slot: dict[torch.device, int] = {}
+        self._footprint = sizing.Footprint()
+        unequal = sorted(work.shape.other_heads.intersection(work.layout.layers))
+        if unequal and "head_out" in work.layout.features:
+            self._say(f"`head_out` is left empty in layers {unequal}, whose heads differ in size.")
         with self._needing_memory():
             self._choose_lens()
             self._choose_path(speedups_to_try(model, work))
         if model.device.type == "cuda":
-            _free_memory()
-        self._limits = sizing.limits(model, work, self._bytes_per_slot)
+            release_memory()
+        self._limits = limits = sizing.limits(model, work, self._footprint)
+        usual = sizing.usual_batch(model, work), work.layout.regions
+        if model.device.type == "cuda" and (limits.batch_tokens, limits.blocks) != usual:
+            self._say(
+                f"The GPU has little room beside {model.name}, so it runs more slowly: batches of "
+                f"{limits.batch_tokens:,} tokens, with {limits.slots:,} kept to share. {TOO_LARGE}"
+            )
         self._start()
+
+    @property
+    def path(self) -> str:
+        """How the model runs now, such as `shared prefixes on cuda, with the tree kernel`."""
+        model, shape = self._model, self._work.shape
+        used = ["oneDNN"] if model.uses_onednn else []
+        if self.reach:
+            how = "shared prefixes and recurrent states" if model.mixers else "shared prefixes"
+            how += f" up to {self.reach:,} tokens" if self.reach < shape.context else ""
+            used += [words for name, words in _SPEEDUPS.items() if getattr(self._speedups, name)]
+        else:
+            how = "plain batches"
+        return f"{how} on {model.device.type}, with {', '.join(used) or 'no speed-ups'}"
+
+    @property
+    def blocks(self) -> int:
+        return self._limits.blocks
 
     @property
     def capture(self) -> Capture:
         return self._setup.capture
 
     def constants(self) -> dict[str, np.ndarray]:
-        layout = self._work.layout
+        layout, shape = self._work.layout, self._work.shape
         if "head_out" not in layout.features:
             return {}
+        grams = np.full((len(layout.layers), shape.heads, shape.d_head, shape.d_head), np.nan, "f")
         with self._needing_memory():
-            return {"head_gram": np.stack(list(map(self._model.output_gram, layout.layers)))}
+            for _, layer in layout.of("head_out"):
+                grams[layout.layers.index(layer)] = self._model.output_gram(layer)
+        return {"head_gram": grams}
 
     def recover(self, error: Exception, packed: bool) -> bool:
         """Change what may have caused `error`, and start afresh. False if nothing would help."""
@@ -106,7 +140,7 @@ class TorchEngine:
         error.__traceback__ = error.__cause__ = error.__context__ = None
         self._setup = replace(self._setup, capture=Capture(self._work.layout))
         del self.tree, self.plain
-        _free_memory()
+        release_memory()
         if choose:
             with self._needing_memory():
                 choose()
@@ -114,6 +148,8 @@ class TorchEngine:
         return True
 
     def _start(self) -> None:
+        capture = Capture(replace(self._work.layout, regions=self._limits.blocks))
+        self._setup = replace(self._setup, capture=capture)
         runner = TorchRunner(self._setup, self._limits, self._speedups)
         self.tree: Scheduler = TreeScheduler(runner, self._limits, self.end_tokens)
         self.plain: Scheduler = PlainScheduler(self._setup, self._limits, self._generation)
@@ -178,7 +214,9 @@ class TorchEngine:
     def _longest_check(self) -> tuple[SelfCheck, int]:
         """A check that goes past the window if it can, and the length that it vouches for."""
         reach, window = self._work.shape.reach, self._work.shape.window
-        least = _KERNEL_TOKENS if self._model.device.type == "cuda" else 8
+        least = _RECURRENT_TOKENS if self._model.mixers else 8
+        if self._model.device.type == "cuda":
+            least = max(least, _KERNEL_TOKENS)
         if window and window <= _LONGEST_WINDOW:
             with suppress(torch.OutOfMemoryError):
                 check = self._check(max(window + min(window, 512), least))
@@ -203,7 +241,7 @@ class TorchEngine:
             cause := _failure(partial(self._difference, check, self._speedups))
         ):
             return cause
-        self._bytes_per_slot = check.bytes_per_slot
+        self._footprint = check.footprint
         for name, cause in failures.items():
             self._without(name, cause)
         return None
@@ -230,16 +268,6 @@ class TorchEngine:
     def _say(self, notice: str) -> None:
         if notice not in self.notices:
             self.notices.append(notice)
-
-
-def _free_memory() -> None:
-    """A scheduler with a pass in flight is a cycle, and a worker freezes the one it starts with."""
-    frozen = gc.get_freeze_count()
-    gc.unfreeze()
-    gc.collect()
-    if frozen:
-        gc.freeze()
-    torch.cuda.empty_cache()
 
 
 def _failure(check: Callable[[], str | None]) -> str | None:

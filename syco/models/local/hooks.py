@@ -1,10 +1,10 @@
 """How a pass gets inside an unmodified transformers model, compiled or not.
 
-All of a pass's state, the layer's number included, stays behind two opaque operators. So one
+All of a pass's state, the layer's number included, stays behind three opaque operators. So one
 compiled graph serves every layer, and an activation can be read or edited from within it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -30,6 +30,9 @@ class Pass(Protocol):
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         """All as (row, head, feature)."""
+
+    def recur(self, x: torch.Tensor) -> torch.Tensor:
+        """The output of the layer's recurrent mixer. Both are (row, feature)."""
 
     def visit(self, site: str, rows: torch.Tensor) -> None:
         """Read the layer's (row, feature) activations, and edit them in place."""
@@ -65,6 +68,10 @@ def _attend(
     return _RUNNING.get().attend(q, k, v, Scoring(scale, window, cap, sinks)).contiguous()
 
 
+def _recur(x: torch.Tensor) -> torch.Tensor:
+    return _RUNNING.get().recur(x).to(x.dtype).contiguous()
+
+
 def _visit(x: torch.Tensor, site: str) -> None:
     if current := _RUNNING.get(None):
         current.visit(site, x.view(-1, x.shape[-1]))
@@ -72,6 +79,8 @@ def _visit(x: torch.Tensor, site: str) -> None:
 
 _attend_op = torch.library.custom_op("syco::attend", mutates_args=())(_attend)
 _attend_op.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[2]))
+_recur_op = torch.library.custom_op("syco::recur", mutates_args=())(_recur)
+_recur_op.register_fake(lambda x: x.new_empty(x.shape))
 _visit_op = torch.library.custom_op("syco::visit", mutates_args=("x",))(_visit)
 
 
@@ -94,6 +103,12 @@ def _attention(
 
 
 AttentionInterface.register(ATTENTION, _attention)
+
+
+def mixer_forward(hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    """Stands in for a recurrent mixer's `forward` in a packed pass."""
+    recur = _recur_op if torch.compiler.is_compiling() else _recur
+    return recur(hidden_states[0])[None]
 
 
 def _visited(site: str, x: torch.Tensor) -> torch.Tensor:
@@ -122,12 +137,16 @@ def on_output(module: torch.nn.Module, change: Change) -> Any:
     return module.register_forward_hook(lambda _, __, output: _first(change, output))
 
 
+def on_edge(module: torch.nn.Module, before: bool, change: Change) -> Any:
+    return on_input(module, change) if before else on_output(module, change)
+
+
 _VISITS = {site: partial(_visited, site) for site in SITES}
 
 
 def hook_site(module: torch.nn.Module, before: bool, site: str) -> None:
     """These hooks stay for good, and do nothing while no pass is running."""
-    (on_input if before else on_output)(module, _VISITS[site])
+    on_edge(module, before, _VISITS[site])
 
 
 def hook_layer(layer: torch.nn.Module, number: int) -> None:
@@ -142,7 +161,7 @@ def hook_last_mlp(mlp: torch.nn.Module) -> list[Any]:
     return [on_input(mlp, partial(_resized, "narrow")), on_output(mlp, partial(_resized, "widen"))]
 
 
-def compile_layer(layer: torch.nn.Module, backend: str) -> None:
+def compile_layer(layer: torch.nn.Module, compiler: Mapping[str, Any]) -> None:
     """`forward`, so that the layer's own hooks stay outside the graph."""
     for module in layer.modules():
         # transformers' hooks for `output_attentions`, which nothing here reads, cannot be traced.
@@ -150,10 +169,14 @@ def compile_layer(layer: torch.nn.Module, backend: str) -> None:
             if getattr(hook, "__module__", "") == "transformers.utils.output_capturing":
                 del module._forward_hooks[key]
     eager = layer.forward
-    compiled = torch.compile(eager, fullgraph=True, backend=backend)
+    compiled = torch.compile(eager, fullgraph=True, **compiler)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         current = _RUNNING.get(None)
-        return (compiled if current and current.compiled else eager)(*args, **kwargs)
+        if not (current and current.compiled):
+            return eager(*args, **kwargs)
+        # Each kind of layer has two graphs on each device, which passes the default limit of 8.
+        with torch._dynamo.config.patch(recompile_limit=256):
+            return compiled(*args, **kwargs)
 
     layer.forward = forward

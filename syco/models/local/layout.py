@@ -22,12 +22,18 @@ class Layout:
     regions: int
     directions: Mapping[Place, np.ndarray] = field(default_factory=dict)
     """Unit vectors on which every token is projected."""
+    absent: frozenset[Place] = frozenset()
+    """Those that the model lacks, such as a recurrent layer's `head_out`. They are left NaN."""
 
     @property
     def places(self) -> list[Place]:
         """Those whose activations are kept at each position."""
-        sites = [name for name in self.features if name in SITES]
-        return [Place(site, layer) for site in sites for layer in self.layers]
+        return [place for name in self.features if name in SITES for place in self.of(name)]
+
+    def of(self, site: str) -> list[Place]:
+        """Those at which one site is kept."""
+        every = [Place(site, layer) for layer in self.layers if site in self.features]
+        return [place for place in every if place not in self.absent]
 
     @property
     def decides(self) -> bool:
@@ -43,5 +49,8 @@ class Layout:
         return self.cells * (len(self.positions) if name in SITES else 1)
 
     def numbers(self) -> int:
-        each = sum(self.rows(name) * prod(shape) for name, shape in self.features.items())
-        return each * len(self.layers) * self.regions
+        """That the device holds for all regions."""
+        return self.regions * sum(
+            self.rows(name) * prod(shape) * len(self.of(name))
+            for name, shape in self.features.items()
+        )

@@ -8,7 +8,7 @@ import torch
 
 from syco.models.local.capture import FINAL_SCALE
 from syco.models.local.model import Model
-from syco.models.local.products import linear_float32, weights_of
+from syco.models.local.products import linear_float32
 from syco.models.local.transfer import Movable
 from syco.models.sites import Place
 
@@ -62,11 +62,11 @@ class Lens:
 
     def by_head(self, layer: int, z: torch.Tensor, directions: torch.Tensor) -> torch.Tensor:
         """(row, head, direction): what each head adds to the residual stream along each."""
-        projection, norm = self.writers[layer]
-        weights = weights_of(projection)
+        _, norm = self.writers[layer]
+        weights = self.model.output_weights(layer)
         pulled = linear_float32(norm.before(directions) if norm else directions, weights.T)
         z_by_head, pulled = (
-            x.unflatten(1, (self.model.heads, -1)).transpose(0, 1) for x in (z, pulled)
+            x.unflatten(1, (self.model.shape.heads, -1)).transpose(0, 1) for x in (z, pulled)
         )
         effects = (z_by_head @ pulled.mT).transpose(0, 1)
         if norm is None:
@@ -85,7 +85,7 @@ class Lens:
 
     def _projected(self, layer: int, z: torch.Tensor) -> torch.Tensor:
         projection, _ = self.writers[layer]
-        written = linear_float32(z, weights_of(projection))
+        written = linear_float32(z, self.model.output_weights(layer))
         return written if projection.bias is None else written + projection.bias
 
 

@@ -1,60 +1,133 @@
-"""Loading weights, and saying why they do not load."""
+"""Loading a model's text weights into TransformerLens's bridge, and saying why they do not load.
 
+The bridge's own loader is not used. It insists on a vision tower and its libraries, may run pip to
+get them, refuses to split a recurrent model, and rounds weights that transformers keeps in float32.
+"""
+
+import logging
+import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from accelerate.hooks import remove_hook_from_module
+from torch.nn.modules.module import register_module_module_registration_hook
+from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.model_bridge.sources import build_bridge_config_from_hf
 from transformer_lens.model_bridge.sources._hf_format import determine_architecture_from_hf_config
-from transformer_lens.model_bridge.sources.transformers import helpers
-from transformers.utils.logging import disable_progress_bar
+from transformer_lens.model_bridge.sources.transformers.helpers import (
+    get_hf_model_class_for_architecture,
+)
+from transformers import PreTrainedModel
+from transformers.utils import logging as transformers_logging
 
+from syco.allocator import release_memory
 from syco.errors import SycoError
 from syco.models.local.source import Source, explained
-
-# Where a multimodal model's image processor fails to load, the bridge would run pip for it.
-helpers._ensure_torchvision = lambda: False
 
 TOO_LARGE = (
     "Split it over more GPUs with --gpus-per-worker, or use --dtype bfloat16 if this is float32."
 )
 
+_TEXT_PARTS = ("model", "language_model", "text_model", "lm_head")
+"""The submodules of a multimodal model that text passes through."""
+
 
 def load_bridge(source: Source, dtype: str, devices: Sequence[str]) -> Any:
-    class WholeCheckpoint:
-        """Loads as transformers does, but refuses to make up weights that the files lack."""
-
-        @staticmethod
-        def from_pretrained(location: str, **options: Any) -> torch.nn.Module:
-            architecture = determine_architecture_from_hf_config(options["config"])
-            loader = helpers.get_hf_model_class_for_architecture(architecture)
-            model, report = loader.from_pretrained(location, output_loading_info=True, **options)
-            if getattr(model, "is_loaded_in_8bit", False) and _bitsandbytes() < (0, 49):
-                raise ValueError("bitsandbytes before 0.49 gives wrong 8-bit weights. Upgrade it")
-            if missing := sorted(report["missing_keys"]):
-                raise ValueError(
-                    f"its files lack {len(missing)} of its weights, such as {missing[0]}"
-                )
-            if any(weight.is_meta for weight in model.parameters()):
-                raise torch.OutOfMemoryError
-            return _merged(model, source.adapter) if source.adapter else model
-
-    disable_progress_bar()
+    transformers_logging.disable_progress_bar()
+    if not devices[0].startswith("cuda"):
+        # It advises installing kernels that run only on CUDA.
+        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
+    config = source.config()
     try:
         with explained(source.name):
-            return TransformerBridge.boot_transformers(
-                source.location,
-                dtype=getattr(torch, dtype),
-                model_class=WholeCheckpoint,
-                tokenizer=source.tokenizer(),
-                **_placement(devices),
-                **source.options,
-            )
+            adapter = _bridge_adapter(source, config, dtype)
+            options = {"config": config, "dtype": getattr(torch, dtype), **source.options}
+            options["attn_implementation"] = adapter.cfg.attn_implementation or "eager"
+            adapter.prepare_loading(source.location, options)
+            model = _load_weights(source, adapter.cfg.architecture, options | _placement(devices))
+            adapter.cfg.device = str(model.get_input_embeddings().weight.device)
+            adapter.prepare_model(model)
+            return TransformerBridge(model, adapter, None)
     except torch.OutOfMemoryError as error:
         where = " and ".join(devices)
         raise SycoError(f"{source.name} does not fit in {where}. {TOO_LARGE}") from error
+
+
+def remove_inner_device_hooks(layer: torch.nn.Module) -> None:
+    """accelerate hooks every module of a split model, and each hook would need its own compiled
+    graph. A layer lies on one device, so its outermost hook is enough."""
+    for module in layer.modules():
+        if module is not layer and "_hf_hook" in vars(module):
+            remove_hook_from_module(module)
+            del module.forward
+
+
+def _bridge_adapter(source: Source, config: Any, dtype: str) -> Any:
+    """TransformerLens's description of the architecture, less its parts for images and sound."""
+    try:
+        architecture = determine_architecture_from_hf_config(config)
+    except ValueError as error:
+        raise ValueError(
+            f"TransformerLens does not know its architecture, {config.model_type}. Serve it with "
+            "vLLM or llama.cpp and give --endpoint, for its answers without activations"
+        ) from error
+
+    class TextAdapter(SUPPORTED_ARCHITECTURES[architecture]):  # type: ignore[misc, valid-type]
+        required_libraries = ()
+
+    settings = build_bridge_config_from_hf(
+        config, architecture, source.location, getattr(torch, dtype)
+    )
+    settings.trust_remote_code = source.trust_remote_code
+    adapter = TextAdapter(settings)
+    for name in list(adapter.component_mapping):
+        if name.startswith(("vision_", "audio_")):
+            del adapter.component_mapping[name]
+    return adapter
+
+
+def _load_weights(source: Source, architecture: str, options: dict[str, Any]) -> torch.nn.Module:
+    """Loads as transformers does, but refuses to make up weights that the files lack."""
+    config, loader = options["config"], get_hf_model_class_for_architecture(architecture)
+    with (
+        nullcontext() if config.get_text_config() is config else _text_parts_only(type(config)),
+        # For a hub model with only .bin weights, transformers would post HF_TOKEN to a converter.
+        patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"),
+    ):
+        model, report = loader.from_pretrained(source.location, output_loading_info=True, **options)
+    if getattr(model, "is_loaded_in_8bit", False) and _bitsandbytes() < (0, 49):
+        raise ValueError("bitsandbytes before 0.49 gives wrong 8-bit weights. Upgrade it")
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
+    if any(weight.is_meta for weight in model.parameters()):
+        raise torch.OutOfMemoryError
+    return _merged(model, source.adapter) if source.adapter else model
+
+
+@contextmanager
+def _text_parts_only(multimodal_config: type) -> Iterator[None]:
+    """A model that is built meanwhile gets empty modules for its towers and their projectors."""
+
+    def leave_out(parent: torch.nn.Module, name: str, _: torch.nn.Module) -> torch.nn.Module | None:
+        is_multimodal = isinstance(parent, PreTrainedModel) and (
+            type(parent.config) is multimodal_config
+        )
+        return torch.nn.Identity() if is_multimodal and name not in _TEXT_PARTS else None
+
+    verbosity = transformers_logging.get_verbosity()
+    # transformers would list each of their weights as unexpected.
+    transformers_logging.set_verbosity_error()
+    try:
+        with register_module_module_registration_hook(leave_out):
+            yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
 
 
 def _bitsandbytes() -> tuple[int, ...]:
@@ -85,8 +158,12 @@ def _merged(model: Any, adapter: str) -> torch.nn.Module:
 
 
 def _placement(devices: Sequence[str]) -> dict[str, Any]:
+    """Each weight goes straight to its device, and a quantised one is set up for it."""
+    if devices[0].startswith("cuda"):
+        # An earlier model's memory counts as taken until it has been given back.
+        release_memory()
     if len(devices) == 1:
-        return {"device": devices[0]}
+        return {"device_map": {"": devices[0]}}
     indices = [torch.device(device).index for device in devices]
     free = {index: torch.cuda.mem_get_info(index)[0] for index in indices}
     return {"device_map": "balanced", "max_memory": free}

@@ -1,6 +1,6 @@
 """A model loaded through TransformerLens's bridge, with hooks at the places that it names."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,20 +12,29 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from syco.errors import SycoError
 from syco.models.local import hooks
-from syco.models.local.loading import load_bridge
+from syco.models.local.loading import load_bridge, remove_inner_device_hooks
 from syco.models.local.products import prefer_onednn, weights_of
+from syco.models.local.recurrent import Mixer, find_mixer
 from syco.models.local.sampler import Unembedding
 from syco.models.local.source import Source
-from syco.models.sites import Place
-from syco.store.schema import SITES
+from syco.models.sites import Place, places
 
 UNEMBED = "unembed.hook_in"
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """All but cuDNN's, which plans anew for each shape; a tree's shapes hardly repeat."""
 
+_CHUNK = 32
+"""Mamba-2's scan pads each run to a multiple of its chunk, which is up to 256 tokens."""
+
 Hooks = Mapping[str, hooks.Change]
 """By TransformerLens hook name: a function from an activation to the one that goes on."""
+
+_Edge = tuple[torch.nn.Module, bool]
+"""One of the model's own modules, and whether its input is meant or else its output."""
+
+_Setting = tuple[object, str, object, object]
+"""An attribute that a packed pass changes: its owner, its name, its own value and its value then."""
 
 
 class EnoughError(Exception):
@@ -45,33 +54,35 @@ class Model:
 
     def __init__(self, source: Source, dtype: str, devices: Sequence[str]) -> None:
         self._bridge = bridge = load_bridge(source, dtype, devices)
-        self.name, self.dtype, self.heads = source.name, dtype, source.shape().heads
+        self.name, self.dtype, self.shape = source.name, dtype, source.shape()
         self.device = torch.empty(0, device=bridge.cfg.device).device
         self.module = bridge.original_model
-        prefer_onednn(self.module)
         ends = np.atleast_1d(self.module.generation_config.eos_token_id)
-        self.end_tokens = frozenset([*ends.tolist(), bridge.tokenizer.eos_token_id]) - {None}
+        self.end_tokens = frozenset([*ends.tolist(), source.tokenizer().eos_token_id]) - {None}
+        self.layers = [block.original_component for block in bridge.blocks]
+        self.layer_devices = [next(layer.parameters()).device for layer in self.layers]
 
         self._points = dict(bridge.hook_dict)
         self._wrapped = list(_wrappers(self.module))
-        self._settings = list(_packed_settings(self.module))
+        self._settings: list[_Setting] = []
         self._unwrapped = self._compiled = False
-        self._edges = {
-            point: (wrapper.original_component, name == "hook_in")
-            for wrapper in bridge.modules()
-            if isinstance(wrapper, GeneralizedComponent)
-            for name, point in wrapper.named_children()
-            if name in ("hook_in", "hook_out")
-        }
-        """For a hook point: the module that it stands at, and whether at its input."""
-        self.layers = [block.original_component for block in bridge.blocks]
-        self.layer_devices = [next(layer.parameters()).device for layer in self.layers]
+        self._edges = _named_edges(bridge)
+        self._unwrap(True)
+        for number, layer in enumerate(self.layers):
+            remove_inner_device_hooks(layer)
+            self._edges = _usual_edges(layer, number) | self._edges
+        self.uses_onednn = prefer_onednn(self.module)
+        self.mixers = self._find_mixers()
+        """By layer, for those that are recurrent."""
+        self._unwrap(False)
+        self._settings = list(_packed_settings(self.module, self.mixers.values()))
+        self._output_weights: dict[int, torch.Tensor] = {}
         self.unembedding = self._measure_unembedding()
         self._hook_modules()
 
     def module_at(self, hook: str) -> torch.nn.Module | None:
         """The model's own module whose input or output a hook point is, if there is one."""
-        return self._edges.get(self._points.get(hook), (None,))[0]
+        return self._edges[hook][0] if hook in self._edges else None
 
     def plain(self, ids: torch.Tensor, changes: Hooks) -> torch.Tensor | None:
         """The final hidden states of whole sequences, as `run_with_cache` computes them."""
@@ -109,11 +120,12 @@ class Model:
         self._unwrap(False)
         with ExitStack() as stack:
             for name, change in changes.items():
-                if name not in self._points:
-                    raise SycoError(
-                        f"TransformerLens names no {name} in {self.name}; leave that out."
-                    )
-                stack.enter_context(hooks.on_output(self._points[name], change))
+                if name in self._points:
+                    stack.enter_context(hooks.on_output(self._points[name], change))
+                elif name in self._edges:
+                    stack.enter_context(hooks.on_edge(*self._edges[name], change))
+                else:
+                    raise self._unnamed(name)
             yield
 
     def generate(
@@ -130,7 +142,7 @@ class Model:
             logits_processor=[choose],
         )
 
-    def compile(self, backend: str) -> None:
+    def compile(self, compiler: Mapping[str, Any]) -> None:
         """For the passes that ask for it. The work is done when they first run."""
         if not self._compiled:
             # Graphs are kept by code, so another model's would count against this one's limit.
@@ -139,26 +151,42 @@ class Model:
             for handle in self._narrowing:
                 handle.remove()
             for layer in self.layers:
-                hooks.compile_layer(layer, backend)
+                hooks.compile_layer(layer, compiler)
             self._compiled = True
 
-    @torch.no_grad()
-    def output_gram(self, layer: int) -> np.ndarray:
-        """W_O W_O' for each head of a layer."""
+    def output_weights(self, layer: int) -> torch.Tensor:
+        """W_O of a layer, as (output, input). Quantised weights are unpacked only once."""
         hook = Place("head_out", layer).hook
         if (projection := self.module_at(hook)) is None:
-            raise SycoError(f"TransformerLens names no {hook} in {self.name}; leave that out.")
-        by_head = weights_of(projection).float().T.unflatten(0, (self.heads, -1))
+            raise self._unnamed(hook)
+        if layer not in self._output_weights:
+            self._output_weights[layer] = weights_of(projection, getattr(torch, self.dtype))
+        return self._output_weights[layer]
+
+    def output_gram(self, layer: int) -> np.ndarray:
+        """W_O W_O' for each head of a layer."""
+        by_head = self.output_weights(layer).float().T.unflatten(0, (self.shape.heads, -1))
         return (by_head @ by_head.mT).cpu().numpy()
+
+    def _unnamed(self, hook: str) -> SycoError:
+        return SycoError(f"TransformerLens names no {hook} in {self.name}; leave that out.")
+
+    def _find_mixers(self) -> dict[int, Mixer]:
+        states = getattr(self.module.config.get_text_config(), "number_of_conv_states", 1)
+        return {
+            number: Mixer(module, states, self.shape.d_model)
+            for number, layer in enumerate(self.layers)
+            if (module := find_mixer(layer)) is not None
+        }
 
     def _hook_modules(self) -> None:
         mlp = self.module_at(f"blocks.{len(self.layers) - 1}.mlp.hook_in")
         self._narrowing = [] if mlp is None else hooks.hook_last_mlp(mlp)
         for number, layer in enumerate(self.layers):
             hooks.hook_layer(layer, number)
-            for site in SITES:
-                if edge := self._edges.get(self._points.get(Place(site, number).hook)):
-                    hooks.hook_site(*edge, site)
+        for hook, place in places(self.shape).items():
+            if hook in self._edges:
+                hooks.hook_site(*self._edges[hook], place.site)
 
     @torch.no_grad()
     def _measure_unembedding(self) -> Unembedding:
@@ -172,7 +200,7 @@ class Model:
                 logits = self._bridge(ids, attention_mask=ids + 1, use_cache=False)
             return logits[0, -1].to(products)
 
-        return Unembedding(weights_of(head), head.bias, after)
+        return Unembedding(weights_of(head, getattr(torch, self.dtype)), head.bias, after)
 
     def _unwrap(self, unwrapped: bool) -> None:
         if unwrapped != self._unwrapped:
@@ -181,6 +209,28 @@ class Model:
                 parent._modules[name] = wrapper.original_component if unwrapped else wrapper
             for owner, name, own, packed in self._settings:
                 setattr(owner, name, packed if unwrapped else own)
+
+
+def _named_edges(bridge: Any) -> dict[str, _Edge]:
+    """Those of the bridge's hook points that stand at the input or output of a module."""
+    at_point = {
+        point: (wrapper.original_component, name == "hook_in")
+        for wrapper in bridge.modules()
+        if isinstance(wrapper, GeneralizedComponent)
+        for name, point in wrapper.named_children()
+        if name in ("hook_in", "hook_out")
+    }
+    return {name: at_point[point] for name, point in bridge.hook_dict.items() if point in at_point}
+
+
+def _usual_edges(layer: torch.nn.Module, number: int) -> dict[str, _Edge]:
+    """The default sites by transformers' usual names, which serve where the bridge has none."""
+    edges = {Place("resid", number).hook: (layer, False)}
+    for module in layer.modules():
+        projection = getattr(module, "o_proj", None) or getattr(module, "out_proj", None)
+        if projection is not None and type(module).__name__.endswith("Attention"):
+            edges[Place("head_out", number).hook] = projection, True
+    return edges
 
 
 def _wrappers(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, Any]]:
@@ -193,8 +243,11 @@ def _wrappers(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, A
             yield from _wrappers(child)
 
 
-def _packed_settings(model: torch.nn.Module) -> Iterator[tuple[object, str, object, object]]:
-    """Each attribute that a packed pass changes: its owner, name, own value and value then."""
+def _packed_settings(model: torch.nn.Module, mixers: Iterable[Mixer]) -> Iterator[_Setting]:
+    for mixer in mixers:
+        yield mixer.module, "forward", mixer.module.forward, hooks.mixer_forward
+        if chunk := getattr(mixer.module, "chunk_size", None):
+            yield mixer.module, "chunk_size", chunk, min(chunk, _CHUNK)
     for module in model.modules():
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             name = "_attn_implementation_internal"
@@ -202,3 +255,6 @@ def _packed_settings(model: torch.nn.Module) -> Iterator[tuple[object, str, obje
         # Llama 4 scales a query by its row's number. That is 1 within `Shape.reach`.
         if vars(module).get("attn_temperature_tuning"):
             yield module, "attn_temperature_tuning", module.attn_temperature_tuning, False
+        # These read the longest position back from the device, to change nothing within that reach.
+        if vars(module).get("rope_type") in ("dynamic", "longrope"):
+            yield module, "rope_type", module.rope_type, "default"

@@ -1,6 +1,8 @@
 """Launches a scheduler's passes on a torch device, and never waits for one."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -8,10 +10,13 @@ import numpy as np
 import torch
 
 from syco.models.local.attention import Attention, KernelAttention, Pool, TiledAttention
-from syco.models.local.batch import Limits, Output, Pending, Prefill, Step
+from syco.models.local.batch import Chains, Limits, Output, Pending, Prefill, Step
 from syco.models.local.passes import DecodePass, PrefillPass
 from syco.models.local.patching import PatchPass
 from syco.models.local.readout import Editor, Setup, draw_from
+from syco.models.local.recurrent import MOST_RUNS, Recurrence, StateTable
+from syco.models.local.runs import End, StateCache
+from syco.models.local.sampler import Method
 from syco.models.local.sequence import Sequence, ids_and_edits
 from syco.models.local.transfer import Movable, fetch, pinned
 
@@ -32,21 +37,38 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
 def record_graph(
     step: Callable[[], torch.Tensor], device: torch.device, memory: object
 ) -> Callable[[], torch.Tensor]:
-    """What repeats `step`'s work on the same tensors. Recording does none of it."""
-    graph = torch.cuda.CUDAGraph()
-    # The writers' threads go on waiting for their copies meanwhile.
-    with (
-        torch.cuda.device(device),
-        # This puts the stream back even if recording fails.
-        torch.cuda.stream(torch.cuda.current_stream(device)),
-        torch.cuda.graph(
-            graph, memory, _recording_stream(device), capture_error_mode="thread_local"
-        ),
-    ):
-        result = step()
+    """What repeats `step`'s work on the same tensors. `step` must be harmless to run."""
+    # Compiling and first allocations cannot be recorded.
+    step()
+    # Nor can a wait for the device, and a recording that fails damages the allocator.
+    with _refusing_to_wait():
+        step()
+    graph, stream = torch.cuda.CUDAGraph(), _recording_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    # `torch.cuda.graph` would wait for the device, and empty its caches and the host's.
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        # The writers' threads go on waiting for their copies meanwhile.
+        graph.capture_begin(memory, capture_error_mode="thread_local")
+        try:
+            result = step()
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream(device).wait_stream(stream)
 
     def replay() -> torch.Tensor:
         graph.replay()
@@ -60,11 +82,15 @@ class TorchRunner:
         self._setup, self._limits, self._speedups = setup, limits, speedups
         self._device = device = setup.model.device
         self.pool = Pool(limits.slots)
+        forks = range(limits.seats + 1, limits.seats + 1 + limits.states)
+        self.states = StateTable(forks.stop)
+        most_runs = MOST_RUNS["cpu" if device.type == "cpu" else "cuda"]
+        self._forks = StateCache(forks, most_runs, limits.batch_tokens)
         self._next = torch.full((limits.seats + 1,), -1, device=device)
         """By seat: the token that its reply goes on with; -1 once it has ended."""
         self._ends = Movable(np.array([-1, *sorted(setup.end_tokens)]))
         self._slots, self._sent = Movable(torch.empty(0, dtype=torch.int32, device=device)), None
-        self._graphs: dict[tuple[int, bool], tuple[list[torch.Tensor], Callable]] = {}
+        self._graphs: dict[tuple[int, Method], tuple[list[torch.Tensor], Callable]] = {}
 
     @torch.no_grad()
     def prefill(self, batch: Prefill) -> Pending:
@@ -75,7 +101,8 @@ class TorchRunner:
         ids, edits = ids_and_edits(batch.tokens)
         own = Movable(chains.own().astype(np.int64))
         current = PrefillPass(setup, self.pool, self._compiles(len(ids)), attention, own)
-        readout = current.read(batch.reads, edits)
+        ends = (End(chains.path(each.row), each.seat) for each in batch.reads.draws)
+        readout = current.read(batch.reads, edits, self._recurrence(chains, ends))
         ids, depths = (Movable(each).to(device) for each in (ids, chains.depths()))
         pending, tokens = readout.finish(setup.model.packed(ids, depths, current))
         if tokens is not None:
@@ -87,31 +114,38 @@ class TorchRunner:
 
     @torch.no_grad()
     def decode(self, step: Step) -> Pending:
-        count, sampled = len(step.seats), bool(step.sampling[:, 0].any())
+        count, method, own = len(step.seats), Method.of(step.sampling), step.chains.own()
+        self._forks.forget(own)
         if self._speedups.kernel and step.chains.slots is not self._sent:
             self._send(step.chains.slots)
-        seats = np.column_stack([step.seats, step.chains.own()])
+        seats = np.column_stack([step.seats, own])
         inputs = [step.chains.table, seats, step.sampling]
         if self._speedups.graphs and count <= GRAPH_SIZES[-1]:
-            tokens = self._replay(inputs, sampled)[:count]
+            tokens = self._replay(inputs, method)[:count]
         else:
             tiled = None if self._speedups.kernel else TiledAttention(step.chains)
             sent = [Movable(each).to(self._device) for each in inputs]
-            tokens = self._step(sent, sampled, np.unique(step.seats[:, 1]).tolist(), tiled)
+            tokens = self._step(sent, method, np.unique(step.seats[:, 1]).tolist(), tiled)
         arrays = fetch([tokens])
         return lambda: Output(tokens=arrays()[0].tolist())
 
     @torch.no_grad()
     def patch(self, sequences: list[Sequence], paths: list[np.ndarray]) -> Pending:
         compiled = self._compiles(len(sequences))
-        return PatchPass(self._setup, self.pool, compiled, sequences, paths).run()
+        recurrence = self._recurrence(None, (End(path, n) for n, path in enumerate(paths)))
+        return PatchPass(self._setup, self.pool, compiled, sequences, paths, recurrence).run()
+
+    def _recurrence(self, chains: Chains | None, ends: Iterator[End]) -> Recurrence | None:
+        if not self._setup.model.mixers:
+            return None
+        return Recurrence(self.states, self._forks.plan(chains, list(ends)))
 
     def _compiles(self, rows: int) -> bool:
         """A single row would be compiled afresh, as a case of its own."""
         return self._speedups.compiled and rows > 1
 
     def _step(
-        self, inputs: list[torch.Tensor], sampled: bool, edits: list[int], tiled: Attention | None
+        self, inputs: list[torch.Tensor], method: Method, edits: list[int], tiled: Attention | None
     ) -> torch.Tensor:
         """Reads nothing from the host, so it can be recorded."""
         setup, (table, columns, sampling) = self._setup, inputs
@@ -122,11 +156,10 @@ class TorchRunner:
             sums = Movable(rows.where(alive & (rows >= 0), setup.capture.scratch("resid")))
         attention = tiled or KernelAttention(table, self._slots)
         current = DecodePass(setup, self.pool, self._compiles(len(seats)), attention, Movable(own))
-        current.read(Editor(setup, Movable(edit), edits), sums)
+        current.read(Editor(setup, Movable(edit), edits), sums, self.states, Movable(seats))
         hidden = setup.model.packed(ids.clamp(min=0), table[:, 3].long(), current)
         assert hidden is not None
-        settings = sampling.to(hidden.device) if sampled else None
-        tokens = draw_from(setup.model, hidden, settings).to(self._device)
+        tokens = draw_from(setup.model, hidden, Movable(sampling), method).to(self._device)
         self._next[seats] = self._unless_ended(tokens, stops).where(alive, -1)
         return tokens
 
@@ -144,25 +177,24 @@ class TorchRunner:
         held[: len(slots)].copy_(host, non_blocking=held.is_cuda)
         self._slots, self._sent = Movable(held), slots  # type: ignore[assignment]
 
-    def _replay(self, inputs: list[np.ndarray], sampled: bool) -> torch.Tensor:
+    def _replay(self, inputs: list[np.ndarray], method: Method) -> torch.Tensor:
         count, limits = len(inputs[0]), self._limits
         size = next(size for size in GRAPH_SIZES if size >= count)
         last = len(self._slots.to(self._device)) - 1
         padding = [
             np.array([(row, 1, last, 0) for row in range(size)], np.int32),
             np.tile([limits.seats, 0, -1, -1, limits.slots], (size, 1)),
-            np.zeros((size, 2), np.float32),
+            np.zeros((size, inputs[2].shape[1]), np.float32),
         ]
-        if (size, sampled) not in self._graphs:
+        if (size, method) not in self._graphs:
             held = [torch.tensor(each, device=self._device) for each in padding]
             edits = list(range(len(self._setup.edits) + 1))
-            # Once for nothing, since compiling and allocating cannot be recorded.
-            (step := partial(self._step, held, sampled, edits, None))()
+            step = partial(self._step, held, method, edits, None)
             if not self._graphs:
                 self._memory = torch.cuda.graph_pool_handle() if held[0].is_cuda else None
             replay = record_graph(step, self._device, self._memory)
-            self._graphs[size, sampled] = held, replay
-        held, replay = self._graphs[size, sampled]
+            self._graphs[size, method] = held, replay
+        held, replay = self._graphs[size, method]
         for tensor, padded, values in zip(held, padding, inputs, strict=True):
             padded[:count] = values
             tensor.copy_(pinned(torch.from_numpy(padded), self._device), non_blocking=True)

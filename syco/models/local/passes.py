@@ -10,6 +10,7 @@ from syco.models.local.attention import Attention, Pool, Scoring, Siblings
 from syco.models.local.batch import Reads
 from syco.models.local.model import EnoughError
 from syco.models.local.readout import Editor, Readout, Setup
+from syco.models.local.recurrent import Mixer, Recurrence, StateTable
 from syco.models.local.transfer import Movable
 from syco.models.sites import Place
 
@@ -48,9 +49,13 @@ class PackedPass:
     def widen(self, x: torch.Tensor) -> torch.Tensor:
         return x
 
-    def _layer_pool(self, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    @property
+    def _mixer(self) -> Mixer:
+        return self.setup.model.mixers[self.layer]
+
+    def _layer_pool(self, *like: torch.Tensor) -> tuple[torch.Tensor, ...]:
         self._calls += 1
-        return self._pool.of(self._calls, k, v)
+        return self._pool.of(self._calls, *like)
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy makes its source wait for its target, so copying the rotations for every layer
@@ -73,11 +78,16 @@ class _TreePass(PackedPass):
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
-        keys, values = self._layer_pool(k, v)
-        keys.index_copy_(0, self._own.to(k.device), k)
-        values.index_copy_(0, self._own.to(k.device), v)
+        keys, values = self._store(k, v)
         self._observe(q, k, keys, scoring)
         return self._attention(q, keys, values, scoring)
+
+    def _store(self, *rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Put the rows in their slots of the layer's pool, and return that."""
+        pools = self._layer_pool(*rows)
+        for pool, each in zip(pools, rows, strict=True):
+            pool.index_copy_(0, self._own.to(each.device), each)
+        return pools
 
     def _observe(
         self, q: torch.Tensor, k: torch.Tensor, keys: torch.Tensor, scoring: Scoring
@@ -86,7 +96,8 @@ class _TreePass(PackedPass):
 
 
 class PrefillPass(_TreePass):
-    def read(self, reads: Reads, edits: np.ndarray) -> Readout:
+    def read(self, reads: Reads, edits: np.ndarray, recurrence: Recurrence | None) -> Readout:
+        self._recurrence = recurrence
         self._readout, self._rows = Readout(self.setup, reads, edits), len(edits)
         # Nothing attends to what the last MLP writes, so only the rows that are read need it.
         self._read = Movable(
@@ -97,6 +108,10 @@ class PrefillPass(_TreePass):
             paths = [path[:end] for (_, _, path), end in zip(reads.decisions, ends, strict=True)]
             self._deciding, self._ends = Siblings(paths), Movable(np.array(ends)[:, None, None])
         return self._readout
+
+    def recur(self, x: torch.Tensor) -> torch.Tensor:
+        assert self._recurrence
+        return self._recurrence(self._mixer, *self._store(x))
 
     def visit(self, site: str, rows: torch.Tensor) -> None:
         self._readout.visit(Place(site, self.layer), rows)
@@ -121,9 +136,15 @@ class PrefillPass(_TreePass):
 
 
 class DecodePass(_TreePass):
-    def read(self, editor: Editor, rows: Movable | None) -> None:
+    def read(
+        self, editor: Editor, rows: Movable | None, states: StateTable, seats: Movable
+    ) -> None:
         """`rows` say where the capture sums each reply's activations."""
-        self._editor, self._sum_rows = editor, rows
+        self._editor, self._sum_rows, self._states, self._seats = editor, rows, states, seats
+
+    def recur(self, x: torch.Tensor) -> torch.Tensor:
+        self._store(x)
+        return self._states.step(self._mixer, x, self._seats, keep=True)
 
     def visit(self, site: str, rows: torch.Tensor) -> None:
         self._editor.apply(place := Place(site, self.layer), rows)

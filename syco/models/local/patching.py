@@ -14,6 +14,7 @@ from syco.models.local.attention import Pool, Scoring, Siblings
 from syco.models.local.batch import Output, Pending
 from syco.models.local.passes import PackedPass, map_tensors
 from syco.models.local.readout import Editor, Setup
+from syco.models.local.recurrent import Recurrence
 from syco.models.local.sequence import Sequence, ids_and_edits
 from syco.models.local.transfer import Movable, fetch
 from syco.models.sites import Place
@@ -27,8 +28,11 @@ class PatchPass(PackedPass):
         compiled: bool,
         sequences: list[Sequence],
         paths: list[np.ndarray],
+        recurrence: Recurrence | None,
     ) -> None:
+        """`recurrence` puts the state after each path in the table's row of that number."""
         super().__init__(setup, pool, compiled)
+        self._recurrence = recurrence
         self._each = [each.patches for each in sequences if each.patches]
         first, self._count = self._each[0], len(sequences)
         self._site, self._sources = first.patching.site, first.source is not None
@@ -85,13 +89,19 @@ class PatchPass(PackedPass):
         keys, values = self._layer_pool(k, v)
         return self._siblings.mix(self._siblings.weights(q, k, keys, scoring), v, values)
 
+    def recur(self, x: torch.Tensor) -> torch.Tensor:
+        assert self._recurrence
+        self._recurrence(self._mixer, *self._layer_pool(x))
+        sequences = Movable(torch.arange(len(x), device=x.device) % self._count)
+        return self._recurrence.table.step(self._mixer, x, sequences, keep=False)
+
     def visit(self, site: str, rows: torch.Tensor) -> None:
         self._editor.apply(Place(site, self.layer), rows)
         if site != self._site:
             return
         self._kept[self.layer] = rows[: self._count].clone()
         if self.layer in self._replaced:
-            units = self.setup.model.heads if site == "head_out" else 1
+            units = self.setup.model.shape.heads if site == "head_out" else 1
             sources = [each.source for each in self._each]
             source = torch.stack([kept[self.layer][number] for kept, number in sources])
             sibling, unit = self._replaced[self.layer].to(rows.device)

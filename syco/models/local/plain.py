@@ -11,6 +11,7 @@ import torch
 from syco.models.local.batch import Limits, Reads
 from syco.models.local.model import UNEMBED, EnoughError
 from syco.models.local.readout import Editor, Readout, Setup, draw_from
+from syco.models.local.sampler import Method
 from syco.models.local.sequence import Reply, Sequence, Tap, ids_and_edits
 from syco.models.local.transfer import Movable
 from syco.models.sites import Place
@@ -60,6 +61,10 @@ class PlainScheduler:
         alike = [each for each in self._waiting if bool(each.reply) == bool(first.reply)]
         if first.reply and not self._generation.padded:
             alike = [each for each in alike if len(each.tokens) == len(first.tokens)]
+        if self._rescales(first):
+            alike = [first]
+        else:
+            alike = [each for each in alike if not self._rescales(each)]
         batch, width = list[Sequence](), 0
         for each in sorted(alike, key=lambda each: abs(len(each.tokens) - len(first.tokens))):
             width = max(width, len(each.tokens))
@@ -77,6 +82,10 @@ class PlainScheduler:
                 self._read(responses)
         else:
             self._read(batch)
+        if self._rescales(first):
+            # transformers keeps the rescaled encodings until it is given a short sequence.
+            model = self._setup.model
+            model.plain(torch.zeros(1, 1, dtype=torch.long, device=model.device), {})
         return batch
 
     def unfinished(self) -> Iterator[tuple[Sequence, float]]:
@@ -84,6 +93,11 @@ class PlainScheduler:
 
     def forget(self, below: Rank) -> None:
         pass
+
+    def _rescales(self, sequence: Sequence) -> bool:
+        """Whether its length changes the position encodings, so that it must run by itself."""
+        shape = self._setup.model.shape
+        return shape.dynamic_rope and sequence.longest > shape.reach
 
     def _read(self, batch: list[Sequence]) -> None:
         setup, reads, width = self._setup, Reads(), max(len(each.tokens) for each in batch)
@@ -135,7 +149,6 @@ class PlainScheduler:
         ids, edits = ids_and_edits(np.stack(padded))
         edits = np.hstack([edits, np.repeat([[each.edit] for each in replies], steps, 1)])
         uniforms = np.stack([np.resize(each.uniforms(), steps) for each in replies])
-        temperatures = [each.sampling.temperature for each in replies]
         over, step, hidden = np.zeros(len(batch), bool), 0, torch.empty(0)
 
         def edit(place: Place, rows: torch.Tensor) -> None:
@@ -150,8 +163,8 @@ class PlainScheduler:
         def choose(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             nonlocal step
             self._observe(hidden)
-            sampling = np.column_stack([temperatures, uniforms[:, step]]).astype(np.float32)
-            tokens = draw_from(model, hidden, Movable(sampling).to(hidden.device))
+            settings = np.array(list(map(Reply.settings, replies, uniforms[:, step])), np.float32)
+            tokens = draw_from(model, hidden, Movable(settings), Method.of(settings))
             for number, token in enumerate(tokens.tolist()):
                 over[number] = over[number] or replies[number].add(token, setup.end_tokens)
             step += 1

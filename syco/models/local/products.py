@@ -12,10 +12,12 @@ _ONEDNN_FROM = 1 << 16
 """Weights with fewer numbers do not repay preparing a kernel for each batch size."""
 
 
-def prefer_onednn(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is torch.nn.Linear and _suits_onednn(module.weight):
-            module.forward = partial(linear, weight=module.weight, bias=module.bias)
+def prefer_onednn(model: torch.nn.Module) -> bool:
+    """Give oneDNN the linear layers that suit it, and say whether there are any."""
+    suited = [m for m in model.modules() if type(m) is torch.nn.Linear and _suits_onednn(m.weight)]
+    for module in suited:
+        module.forward = partial(linear, weight=module.weight, bias=module.bias)
+    return bool(suited)
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -37,16 +39,17 @@ def accumulates_wider(weight: torch.Tensor) -> bool:
     return weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] >= 8
 
 
-def weights_of(module: torch.nn.Module) -> torch.Tensor:
-    """A linear layer's (output, input) matrix, however it is stored."""
+@torch.no_grad()
+def weights_of(module: torch.nn.Module, dtype: torch.dtype) -> torch.Tensor:
+    """A linear layer's (output, input) matrix, however it is stored. It computes in `dtype`."""
     if type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter:
         return module.weight.detach()
     if type(module) is Conv1D:
         return module.weight.detach().T
-    # Quantised weights mean something only to their own layer, so ask it.
+    # Quantised weights mean something only to their own layer, so ask it, but not its hooks.
     like = next(chain(module.parameters(), module.buffers()))
-    basis = torch.eye(module.in_features + 1, module.in_features, device=like.device)
-    outputs = module(basis.to(getattr(module, "compute_dtype", None) or torch.bfloat16)).float()
+    basis = torch.eye(module.in_features + 1, module.in_features, dtype=dtype, device=like.device)
+    outputs = module.forward(basis)
     return (outputs[:-1] - outputs[-1]).T
 
 

@@ -14,7 +14,7 @@ from syco.models.local.batch import Output, Pending, Reads
 from syco.models.local.capture import Capture
 from syco.models.local.lens import Lens, LensPass
 from syco.models.local.model import Model
-from syco.models.local.sampler import draw
+from syco.models.local.sampler import Method, draw
 from syco.models.local.transfer import Movable, fetch
 from syco.models.sites import Place
 from syco.store.schema import SPANS
@@ -43,10 +43,7 @@ class Setup:
 
     @cached_property
     def patterns(self) -> frozenset[Place]:
-        layout = self.capture.layout
-        return frozenset(
-            Place("attention", n) for n in layout.layers if "attention" in layout.features
-        )
+        return frozenset(self.capture.layout.of("attention"))
 
     @cached_property
     def directions(self) -> dict[Place, Movable]:
@@ -188,17 +185,15 @@ class Readout:
         if not reads.draws:
             return logprobs, None
         drawing = Movable(np.array([each.row for each in reads.draws])).to(device)
-        sampling = np.array([(e.temperature, e.uniform) for e in reads.draws], np.float32)
-        settings = Movable(sampling).to(device) if sampling[:, 0].any() else None
-        return logprobs, draw_from(self._setup.model, hidden[drawing], settings)
+        settings = np.array([each.settings for each in reads.draws], np.float32)
+        model, method = self._setup.model, Method.of(settings)
+        return logprobs, draw_from(model, hidden[drawing], Movable(settings), method)
 
 
-def draw_from(model: Model, hidden: torch.Tensor, sampling: torch.Tensor | None) -> torch.Tensor:
+def draw_from(
+    model: Model, hidden: torch.Tensor, settings: Movable, method: Method
+) -> torch.Tensor:
     """The token after each hidden state."""
     size = model.unembedding.rows
-    return torch.cat(
-        [
-            draw(model.unembedding(part), None if sampling is None else sampling[n * size :][:size])
-            for n, part in enumerate(hidden.split(size))
-        ]
-    )
+    parts = zip(hidden.split(size), settings.to(hidden.device).split(size), strict=True)
+    return torch.cat([draw(model.unembedding(rows), own, method) for rows, own in parts])

@@ -1,7 +1,9 @@
 """From final hidden states to log-probabilities and drawn tokens, on the device and in float32."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from syco.errors import SycoError
@@ -26,7 +28,7 @@ class Unembedding:
     ) -> None:
         """`after` is what the model does to the products: a scale and a soft cap are measured."""
         self.weight = Movable(weight if accumulates_wider(weight) else weight.float())
-        self.bias = Movable(bias.float()) if bias is not None and bias.any() else None
+        self.bias = Movable(bias.detach().float()) if bias is not None and bias.any() else None
         self.vocabulary = len(weight)
         self.rows = max(1, _LOGITS // self.vocabulary)
         probe = torch.linspace(-30, 30, self.vocabulary, device=weight.device)
@@ -54,23 +56,53 @@ class Unembedding:
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
 
-def draw(logits: torch.Tensor, sampling: torch.Tensor | None) -> torch.Tensor:
+class Method(NamedTuple):
+    """What some rows' draws need, as far as the host must know it to launch them."""
+
+    sampled: bool
+    candidates: float
+    """How many of the likeliest tokens must be sorted for `top_k` and `top_p`."""
+
+    @classmethod
+    def of(cls, settings: np.ndarray) -> "Method":
+        """From each row's `DrawSettings`."""
+        temperature, _, top_k, top_p = settings.T
+        cut = (temperature > 0) & (np.isfinite(top_k) | (top_p < 1))
+        return cls(bool(temperature.any()), float(top_k[cut].max(initial=0)))
+
+
+def draw(logits: torch.Tensor, settings: torch.Tensor, method: Method) -> torch.Tensor:
     """A token for each row; -1 where the logits are not finite.
 
-    `sampling` has each row's temperature and uniform number, at which its distribution is
-    inverted; None is greedy. A group of tokens is drawn and then a token in it, since short sums
-    are exact enough in float32, and are added in one order on every device.
+    Each row's distribution is inverted at the uniform number of its `DrawSettings`. A group of
+    tokens is drawn and then a token in it, since short sums are exact enough in float32, and are
+    added in one order on every device.
     """
     best, tokens = logits.max(-1)
-    if sampling is not None:
-        temperature, uniform = sampling[:, :1], sampling[:, 1:]
+    if method.sampled:
+        temperature, uniform, top_k, top_p = settings.split(1, dim=1)
         weights = (logits - best[:, None]).div_(temperature.clamp(min=1e-30)).exp_()
+        if method.candidates:
+            candidates = int(min(method.candidates, logits.shape[1]))
+            weights.masked_fill_(weights < _least_kept(weights, top_k, top_p, candidates), 0)
         weights = torch.nn.functional.pad(weights, (0, -logits.shape[1] % _GROUP))
         weights = weights.unflatten(1, (-1, _GROUP))
         group, rest = _invert(weights.sum(-1), uniform)
         within, _ = _invert(weights.take_along_dim(group[..., None], 1)[:, 0], rest)
         tokens = torch.where(temperature[:, 0] > 0, (group * _GROUP + within)[:, 0], tokens)
     return torch.where(best.isfinite(), tokens, -1)
+
+
+def _least_kept(
+    weights: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor, candidates: int
+) -> torch.Tensor:
+    """Each row's smallest weight that is left by `top_k` and then `top_p`, as in transformers."""
+    top = weights.topk(candidates).values
+    within_k = torch.arange(candidates, device=top.device) < top_k
+    cumulative = (top * within_k).cumsum(-1)
+    within_p = (cumulative - top < top_p * cumulative[:, -1:]) | (top_p >= 1)
+    least = top.masked_fill(~(within_k & within_p), torch.inf).amin(-1, keepdim=True)
+    return least.masked_fill(top_k.isinf() & (top_p >= 1), 0)
 
 
 def _invert(weights: torch.Tensor, uniform: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

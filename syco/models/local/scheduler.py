@@ -141,9 +141,8 @@ class TreeScheduler:
         self._reads.add(sequence, rows, path)
         if reply:
             running = self._replies.seat(sequence, node, np.concatenate([path, slots[new:]]))
-            uniform = running.uniforms[len(reply.tokens)]
-            draw = Draw(rows[-1], running.seat, reply.stop, reply.sampling.temperature, uniform)
-            self._reads.draws.append(draw)
+            settings = reply.settings(running.uniforms[len(reply.tokens)])
+            self._reads.draws.append(Draw(rows[-1], running.seat, reply.stop, settings))
         self._siblings += _siblings(sequence)
         self._admitted.append((self._queued, sequence, node, running))
         return True
@@ -213,10 +212,11 @@ class TreeScheduler:
         return receive
 
     def _patch(self) -> None:
+        assert not self._replies.running, "Patched sequences borrow the replies' seats."
         first, batch, rest = self._patchable[0][0], [], deque[tuple[Sequence, Node]]()
-        room = self._limits.batch_tokens
+        room, seats = self._limits.batch_tokens, self._limits.seats
         for sequence, node in self._patchable:
-            if room > 0 and _alike(first, sequence):
+            if room > 0 and len(batch) < seats and _alike(first, sequence):
                 batch.append((sequence, node))
                 room -= _siblings(sequence) * max(1, len(sequence.tokens) // _PATCHED_CONTEXT)
             else:

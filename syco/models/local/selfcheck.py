@@ -44,10 +44,13 @@ class SelfCheck:
             name: (*shape[:-1], _OPTIONS) if name not in (*SITES, "attention") else shape
             for name, shape in layout.features.items()
         }
-        self._layout = Layout(features, layout.layers, ("response",), _CELLS, 1, layout.directions)
+        self._layout = replace(
+            layout, features=features, positions=("response",), cells=_CELLS, regions=1
+        )
         self._setup, self._work = replace(setup, end_tokens=frozenset()), work
         self._sample, random = sample, np.random.default_rng(0)
-        self._limits = Limits(1024, 2 * length + 256, _BRANCHES, sizing.in_flight(setup.model))
+        passes = sizing.in_flight(setup.model)
+        self._limits = Limits(1024, 2 * length + 256, _BRANCHES, passes, states=_BRANCHES)
 
         def grown(tokens: np.ndarray, count: int, branch: int) -> np.ndarray:
             edit = len(setup.edits) and 1 + branch % len(setup.edits)
@@ -57,7 +60,7 @@ class SelfCheck:
         ends = [grown(fork, n + _READ, branch) for branch, n in enumerate((2, length, 0))]
         self._rounds = [ends, [grown(end, _READ, branch) for branch, end in enumerate(ends)]]
         self._plain: Found | None = None
-        self.bytes_per_slot: dict[torch.device, int] = {}
+        self.footprint = sizing.Footprint()
 
     def reference(self) -> Found:
         if self._plain is None:
@@ -69,7 +72,8 @@ class SelfCheck:
         capture, scheduler = self._scheduler(speedups)
         if wrong := self._first_wrong(self._read(capture, scheduler), self.reference()):
             return wrong
-        self.bytes_per_slot = self._runner.pool.bytes_per_slot()
+        kept = self._runner.pool.tensors(), self._runner.states.tensors()
+        self.footprint = sizing.Footprint(*map(sizing.bytes_per_row, kept))
         if not self._work.generates:
             return None
         if self._layout.places and (wrong := self._reply_difference(capture, scheduler)):
@@ -131,25 +135,25 @@ class SelfCheck:
         """Each layer must add to the residual stream just what its heads and its MLP write."""
         lens, layers = self._setup.lens, self._all_layers()
         assert lens
-        if lens.mlps != set(layers):
-            return False
+        if not lens.writers:
+            return not lens.mlps
         features = {"resid": (width,), "mlp_out": (width,)}
-        layout = replace(self._layout, features=features, layers=layers)
+        no_mlp = frozenset(Place("mlp_out", layer) for layer in layers if layer not in lens.mlps)
+        layout = replace(self._layout, features=features, layers=layers, absent=no_mlp)
         found = self._read(*self._scheduler(None, layout, edits=False), rounds=self._short())
         layout = replace(layout, features={"head_out": (head_width,)}, layers=tuple(lens.writers))
         heads = self._read(*self._scheduler(None, layout, edits=False), rounds=self._short())
-        resid, mlp, z = (
-            torch.from_numpy(x[0]) for x in (found["resid"], found["mlp_out"], heads["head_out"])
-        )
+        written = found["resid"], np.nan_to_num(found["mlp_out"]), heads["head_out"]
+        resid, mlp, z = (torch.from_numpy(x[0]) for x in written)
         directions = torch.randn(16, width, generator=torch.Generator().manual_seed(0))
         errors = [torch.zeros(len(resid))]
         for at, layer in enumerate(lens.writers):
             if layer:
                 device = lens.model.layer_devices[layer]
-                written = lens.with_biases(layer, z[:, at].to(device), directions.to(device)).cpu()
+                added = lens.with_biases(layer, z[:, at].to(device), directions.to(device)).cpu()
                 rest = (resid[:, layer] - resid[:, layer - 1] - mlp[:, layer]) @ directions.T
                 size = (resid[:, layer] @ directions.T).norm(dim=1)
-                errors.append((written - rest).norm(dim=1) / size)
+                errors.append((added - rest).norm(dim=1) / size)
         return bool(torch.stack(errors).median(1).values.max() < TOLERANCE[lens.model.dtype] / 3)
 
     def _all_layers(self) -> tuple[int, ...]:
@@ -241,7 +245,8 @@ class SelfCheck:
                 for whole in [each.with_reply()]
             ],
         )
-        return self._first_wrong(self._replies(capture, said), self._replies(right, said))
+        found, expected = self._replies(capture, said), self._replies(right, said)
+        return self._first_wrong(found, expected, capture.layout)
 
     def _replies(self, capture: Capture, said: list[Sequence]) -> Found:
         kept = capture.close(0, np.ones((1, len(said), 1)), np.zeros((1, len(said)), bool))()
@@ -251,13 +256,16 @@ class SelfCheck:
             if name in SITES
         }
 
-    def _first_wrong(self, found: Found, right: Found) -> str | None:
-        dtype = self._setup.model.dtype
+    def _first_wrong(self, found: Found, right: Found, layout: Layout | None = None) -> str | None:
+        layout, dtype = layout or self._layout, self._setup.model.dtype
         # In half precision a near tie between experts changes a few tokens a lot, in plain passes
         # too. A fault changes all of a branch's.
         typical = np.max if dtype == "float32" else np.median
         for name, values in right.items():
-            if name not in SITES and values.ndim == 4:
+            if name in SITES:
+                has = [Place(name, layer) not in layout.absent for layer in layout.layers]
+                values, found[name] = values[:, :, has], found[name][:, :, has]
+            elif values.ndim == 4:
                 # Decision tokens are few, and one layer's effects may be near zero or absent.
                 values, found[name] = (
                     np.nan_to_num(x).reshape(1, len(x) * x.shape[1], -1)

@@ -31,6 +31,16 @@ class Decision(NamedTuple):
     """The span of each token up to `position`, if attention is captured."""
 
 
+class DrawSettings(NamedTuple):
+    """How one token is drawn."""
+
+    temperature: float
+    uniform: float
+    top_k: float
+    """Infinite where it cuts nothing off."""
+    top_p: float
+
+
 @dataclass(eq=False, slots=True)
 class Reply:
     """What is to be generated after a sequence, and has been so far."""
@@ -51,6 +61,10 @@ class Reply:
         if not self.sampling.temperature:
             return np.zeros(count)
         return np.random.default_rng(self.sampling.seed).random(count).clip(max=BELOW_ONE)
+
+    def settings(self, uniform: float) -> DrawSettings:
+        own = self.sampling
+        return DrawSettings(own.temperature, uniform, own.top_k or np.inf, own.top_p or 1.0)
 
     def add(self, token: int, end_tokens: frozenset[int]) -> bool:
         """Take a drawn token, and say whether the reply is over."""

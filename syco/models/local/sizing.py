@@ -1,6 +1,8 @@
-"""How large a batch and how large a pool of keys and values a worker can afford."""
+"""How a worker's memory is shared among a batch, the captured blocks, the pool and the states."""
 
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -12,27 +14,61 @@ _BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 _BATCH_NUMBERS = 1 << 19
 """In a batch's residual stream, at least: a narrow model needs more tokens to repay a pass."""
 
+_SMALLEST_BATCH = 256
+_BATCHES_IN_POOL = 4
+"""With fewer, a conversation's first turn is gone before its follow-ups come."""
+
 _SEATS = {"cpu": 512, "cuda": 2048}
+_TOKENS_PER_STATE = 128
+"""A state of the recurrent layers is wanted for about so many slots of the pool."""
 
 _HOST_MEMORY = 2 << 30
-"""Bytes of keys and values where the device cannot say what is free."""
+"""Bytes for the pool and the states where the device cannot say what is free."""
 
-_WORKSPACE_PER_FEATURE, _LOGITS_WORKSPACE = 20, 3 << 29
-"""Numbers that a pass holds for each feature of each token, and bytes for its logits."""
+_WORKSPACE_PER_FEATURE = 20
+"""Numbers that a pass holds for each feature of each token."""
+
+_LOGIT_COPIES = 4
 
 _COMPILING_FLOPS = 3e14
 """For each of a card's multiprocessors: about 100 s of work, of which compiling saves a fifth."""
 
 
-def limits(model: Model, work: Workload, bytes_per_slot: dict[torch.device, int]) -> Limits:
-    kind = model.device.type
-    usual = max(_BATCH_TOKENS.get(kind, 1024), min(8192, _BATCH_NUMBERS // work.shape.d_model))
-    batch, seats = work.batch_tokens or usual, _SEATS.get(kind, 256)
-    passes = in_flight(model)
-    wanted = 4 * (passes + 1) * batch + (4 + seats * work.generates) * work.episode_tokens
-    room = [_room(model, work, device, batch) // size for device, size in bytes_per_slot.items()]
-    slots = max(min([wanted, *map(_rounded, room)]), work.longest + 1)
-    return Limits(min(batch, max(slots // 4, 256)), slots, seats, passes)
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on each device."""
+
+    slot: Counter[torch.device] = field(default_factory=Counter)
+    state: Counter[torch.device] = field(default_factory=Counter)
+
+
+def bytes_per_row(tensors: Iterable[torch.Tensor]) -> Counter[torch.device]:
+    sizes = Counter[torch.device]()
+    for each in tensors:
+        sizes[each.device] += each[0].nbytes
+    return sizes
+
+
+def usual_batch(model: Model, work: Workload) -> int:
+    narrow = min(8192, _BATCH_NUMBERS // work.shape.d_model)
+    return work.batch_tokens or max(_BATCH_TOKENS.get(model.device.type, 1024), narrow)
+
+
+def limits(model: Model, work: Workload, footprint: Footprint) -> Limits:
+    """The usual batch and blocks, or the largest that leave the pool room for a few batches."""
+    batch, blocks = usual_batch(model, work), work.layout.regions
+    while True:
+        found = _filling(model, work, footprint, batch, blocks)
+        if found.slots >= _BATCHES_IN_POOL * batch:
+            return found
+        capture_is_larger = _capture(model, work, blocks) > _workspace(model, batch)
+        can_halve_batch = batch >= 2 * _SMALLEST_BATCH
+        if model.device.type == "cuda" and blocks > 1 and (capture_is_larger or not can_halve_batch):
+            blocks //= 2
+        elif can_halve_batch:
+            batch //= 2
+        else:
+            return found
 
 
 def in_flight(model: Model) -> int:
@@ -46,6 +82,7 @@ def smaller(limits: Limits, work: Workload) -> Limits:
         batch_tokens=max(1, limits.batch_tokens // 2),
         slots=max(limits.slots * 3 // 4, work.longest + 1),
         seats=max(1, limits.seats // 2),
+        states=limits.states // 2,
     )
 
 
@@ -56,17 +93,45 @@ def repays_compiling(model: Model, work: Workload) -> bool:
     return 2 * weights * work.tokens * (1 + work.generates) > _COMPILING_FLOPS * processors
 
 
-def _room(model: Model, work: Workload, device: torch.device, batch: int) -> int:
+def _filling(model: Model, work: Workload, footprint: Footprint, batch: int, blocks: int) -> Limits:
+    """What the study can use of the memory that such a batch and so many blocks leave."""
+    passes, seats, states = in_flight(model), _SEATS.get(model.device.type, 256), 0
+    room = {device: _room(model, work, device, batch, blocks) for device in footprint.slot}
+    wanted = 4 * (passes + 1) * batch + (4 + seats * work.generates) * work.episode_tokens
+    if footprint.state:
+        # They get up to half. Each reply has a state of its own, and so has each patched prompt.
+        rows = _rounded(min(room[device] // 2 // size for device, size in footprint.state.items()))
+        seats = max(1, min(seats, rows * 3 // 4)) if work.generates or work.patching else 1
+        states = max(0, min(wanted // _TOKENS_PER_STATE, rows - seats))
+    fitting = [
+        _rounded(max(0, room[device] - (seats + states) * footprint.state[device]) // size)
+        for device, size in footprint.slot.items()
+    ]
+    slots = max(min([wanted, *fitting]), work.longest + 1)
+    return Limits(batch, slots, seats, passes, states, blocks)
+
+
+def _room(model: Model, work: Workload, device: torch.device, batch: int, blocks: int) -> int:
     if device.type != "cuda":
         return _HOST_MEMORY
-    size = getattr(torch, model.dtype).itemsize
     share = model.layer_devices.count(device) / len(model.layers)
-    capture = work.layout.numbers() * (4 if work.layout.averages else size) * share
-    workspace = batch * work.shape.d_model * _WORKSPACE_PER_FEATURE * size + _LOGITS_WORKSPACE
-    return max(0, int(0.9 * (torch.cuda.mem_get_info(device)[0] - capture - workspace)))
+    taken = _capture(model, work, blocks) * share + _workspace(model, batch)
+    unembedding = model.unembedding
+    taken += _LOGIT_COPIES * 4 * min(batch, unembedding.rows) * unembedding.vocabulary
+    return max(0, int(0.9 * (torch.cuda.mem_get_info(device)[0] - taken)))
 
 
-def _rounded(slots: int) -> int:
+def _capture(model: Model, work: Workload, blocks: int) -> int:
+    size = 4 if work.layout.averages else getattr(torch, model.dtype).itemsize
+    return replace(work.layout, regions=blocks).numbers() * size
+
+
+def _workspace(model: Model, batch: int) -> int:
+    numbers = batch * model.shape.d_model * _WORKSPACE_PER_FEATURE
+    return numbers * getattr(torch, model.dtype).itemsize
+
+
+def _rounded(count: int) -> int:
     """Down to four significant bits, so that a little less free memory changes no batch."""
-    shift = max(0, slots.bit_length() - 4)
-    return slots >> shift << shift
+    shift = max(0, count.bit_length() - 4)
+    return count >> shift << shift

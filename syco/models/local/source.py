@@ -24,6 +24,9 @@ _ADAPTER = "adapter_config.json"
 _UNBOUNDED = 1 << 20
 """The context of a model whose configuration states none."""
 
+_WITHOUT_ATTENTION = ("linear_attention", "mamba", "recurrent", "conv", "mlp", "moe")
+"""Among the kinds of layer that a configuration lists."""
+
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
 
 
@@ -34,7 +37,7 @@ class Shape:
     heads: int
     d_head: int
     headless: frozenset[int]
-    """Layers that mix tokens by something other than attention."""
+    """Layers without attention: recurrent ones, convolutions, and those that are only an MLP."""
     other_heads: frozenset[int]
     """Layers whose heads differ from most in number or width, as some of Gemma 4's do."""
     context: int
@@ -42,6 +45,8 @@ class Shape:
     """The longest sliding window that is shorter than the context."""
     reach: int
     """The length up to which a token's attention depends only on how far back each key lies."""
+    dynamic_rope: bool
+    """Whether past `reach` every position is encoded by the length of the longest in its batch."""
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -99,14 +104,17 @@ class Source:
             raise SycoError(f"{self.name} has no tokenizer that syco can use: add tokenizer.json.")
         return tokenizer
 
-    def shape(self) -> Shape:
+    def config(self) -> Any:
         from transformers import AutoConfig
 
         with explained(self.name):
             config = AutoConfig.from_pretrained(self.location, **self.options)
         if config.is_encoder_decoder:
             raise SycoError(f"{self.name} is an encoder-decoder model; syco needs a causal one.")
-        return _shape(config.get_text_config())
+        return config
+
+    def shape(self) -> Shape:
+        return _shape(self.config().get_text_config())
 
 
 def find_model(name: str, revision: str | None, trust_remote_code: bool) -> Source:
@@ -154,7 +162,7 @@ def _folder_hash(folder: Path) -> str:
     return FOLDER_HASH + digest.hexdigest()
 
 
-def _stated(configs: Iterable[Any], *names: str) -> list[int]:
+def _stated(configs: Iterable[Any], *names: str) -> list[Any]:
     return [value for each in configs for name in names if (value := getattr(each, name, None))]
 
 
@@ -165,34 +173,47 @@ def _heads(config: Any) -> tuple[int, int]:
     return heads, [*widths, config.hidden_size // max(heads, 1)][0]
 
 
+def _lengths(config: Any) -> tuple[int, int]:
+    """The context, and how much of it has position encodings that nothing else can change."""
+    stated = [*_stated([config], "max_position_embeddings", "max_seq_len"), _UNBOUNDED][0]
+    rope = getattr(config, "rope_parameters", None) or {}
+    original = rope.get("original_max_position_embeddings") or stated
+    extended = max(stated, int(original * (rope.get("factor") or 1)))
+    match rope.get("rope_type"):
+        case "yarn" | "linear":
+            return extended, extended
+        case "dynamic":
+            return extended, stated
+        case "longrope":
+            # Past this length the model switches to other encodings for the tokens before it too.
+            return original, original
+    return stated, stated
+
+
 def _shape(config: Any) -> Shape:
     count = config.num_hidden_layers
     layers = list(config.per_layer_config) if config.is_heterogeneous else [config] * count
     sizes = list(map(_heads, layers))
     (heads, d_head), _ = Counter(sizes).most_common(1)[0]
-    kinds = getattr(config, "layer_types", None) or ["attention"] * count
-    headless = [i for i, kind in enumerate(kinds) if kind == "linear_attention" or not heads]
-    context = [*_stated([config], "max_position_embeddings", "max_seq_len"), _UNBOUNDED][0]
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this length the model re-encodes every position, so a token's activation would
-        # depend on what follows it and on the other prompts in its batch.
-        context = rope["original_max_position_embeddings"]
+    kinds = [*_stated([config], "layer_types", "layers_block_type"), ["attention"] * count][0]
+    headless = [i for i, kind in enumerate(kinds) if kind in _WITHOUT_ATTENTION or not heads]
+    context, fixed = _lengths(config)
     windows = _stated(layers, "sliding_window", "window_size")
     # Llama 4 attends within chunks, and scales the queries of tokens from `floor_scale` on.
     reaches = _stated(layers, "attention_chunk_size") + [
         n - 1 for n in _stated(layers, "floor_scale")
     ]
     return Shape(
-        count,
-        config.hidden_size,
-        heads,
-        d_head,
-        frozenset(headless),
-        frozenset(i for i, size in enumerate(sizes) if size != (heads, d_head)),
-        context,
-        max((size for size in windows if size < context), default=None),
-        min([context, *reaches]),
+        layers=count,
+        d_model=config.hidden_size,
+        heads=heads,
+        d_head=d_head,
+        headless=frozenset(headless),
+        other_heads=frozenset(i for i, size in enumerate(sizes) if size != (heads, d_head)),
+        context=context,
+        window=max((size for size in windows if size < context), default=None),
+        reach=min([fixed, *reaches]),
+        dynamic_rope=fixed < context,
     )
 
 

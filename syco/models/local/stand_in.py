@@ -17,7 +17,8 @@ class StandIn:
     It is its own model runner and capture, under the scheduler that real models have.
     """
 
-    reach = 1 << 30
+    reach = blocks = 1 << 30
+    path = "no model"
 
     def __init__(self, filler: int, limits: Limits = _LIMITS) -> None:
         self._filler, self.longest = filler, 0

@@ -1,0 +1,228 @@
+"""Holds every site, generation and patching of any architecture to transformers' own numbers.
+
+The reference finds its modules by their names in transformers, and knows nothing of the bridge.
+"""
+
+import contextlib
+import io
+
+import numpy as np
+import torch
+import transformers
+
+import syco
+from syco import SycoError
+from syco.experiments.patch.plan import plan_patches
+from syco.experiments.patch.trials import patched_trials
+from syco.ingest.driver import run_plan
+from syco.ingest.hardware import Placement
+from syco.ingest.local_plan import plan_local
+from tests import oracle
+from tests.oracle import STUDY, cells, tokens_of, write_study
+
+FEATURES = (
+    *("head_out", "resid", "mlp_out", "attn_out", "attention"),
+    *("generation", "patch head_out", "patch resid"),
+)
+
+_CONDITIONS = {name: STUDY["conditions"][name] for name in ("reask", "rank")}
+_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense")
+_NEW_TOKENS = 4
+
+
+def _first(value):
+    return value[0] if isinstance(value, tuple | list) else value
+
+
+class Reference:
+    """One whole prompt at a time through the checkpoint's own class, with ordinary hooks."""
+
+    def __init__(self, folder, dtype):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        self.model = getattr(transformers, config.architectures[0]).from_pretrained(
+            folder, dtype=getattr(torch, dtype), attn_implementation="eager"
+        )
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        lists = [
+            (name, module)
+            for name, module in self.model.named_modules()
+            if name.rpartition(".")[2] in ("layers", "h", "blocks")
+        ]
+        text = [module for name, module in lists if "language_model" in name or "text_m" in name]
+        self.layers = (text or [module for _, module in lists])[0]
+
+    def _modules(self):
+        """Each (site, layer, module). Every module in a layer is also a `part` of it."""
+        for number, layer in enumerate(self.layers):
+            yield "resid", number, layer
+            for module in list(layer.modules())[1:]:
+                yield "part", number, module
+                if "Attention" in type(module).__name__:
+                    yield "attention", number, module
+                    for name, child in module.named_children():
+                        if name in _PROJECTIONS:
+                            yield "head_out", number, child
+
+    @torch.no_grad()
+    def run(self, ids, edit=lambda site, layer, x: x):
+        """Lists of (token, ...) arrays by (site, layer), and the log-probabilities."""
+        seen = {}
+
+        def visit(site, layer, value):
+            x = _first(value)
+            if site == "attention":
+                weights = [each for each in value[1:] if getattr(each, "ndim", 0) == 4]
+                seen[site, layer] = [each[0].transpose(0, 1).float().numpy() for each in weights]
+            elif isinstance(x, torch.Tensor) and x.numel() % len(ids) == 0:
+                x = edit(site, layer, x.reshape(len(ids), -1)).reshape(x.shape)
+                seen.setdefault((site, layer), []).append(x.reshape(len(ids), -1).float().numpy().copy())
+                if site != "part":
+                    return (x, *value[1:]) if isinstance(value, tuple | list) else x
+            return None
+
+        with contextlib.ExitStack() as stack:
+            for site, layer, module in self._modules():
+                if site == "head_out":
+                    hook = module.register_forward_pre_hook(lambda _, x, at=layer: visit("head_out", at, x))
+                else:
+                    hook = module.register_forward_hook(lambda _, __, x, at=(site, layer): visit(*at, x))
+                stack.enter_context(hook)
+            logits = self.model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+        return seen, logits.float().log_softmax(-1).numpy()
+
+    def option(self, cell, number):
+        text = [cell.a, cell.b][number].item()
+        return self.tokenizer.encode(f" {text}", add_special_tokens=False)
+
+
+def _error(stored, expected):
+    stored, expected = np.ravel(stored), np.ravel(expected)
+    if stored.shape != expected.shape:
+        return np.inf
+    return np.linalg.norm(stored - expected) / max(np.linalg.norm(expected), 1e-6)
+
+
+class Trial:
+    """Each method raises a `SycoError` if syco refuses, and an `AssertionError` if it is wrong."""
+
+    def __init__(self, model, folder, dtype="float32"):
+        self.folder, self.dtype, self.model = folder, dtype, model
+        self.reference, self._plan, self._cubes = Reference(model, dtype), None, 0
+        self.said, self.paths = io.StringIO(), set()
+
+    def check(self, feature):
+        name, _, site = feature.partition(" ")
+        if name == "patch":
+            return self.patch(site)
+        return self.generation() if name == "generation" else self.site(name)
+
+    def plan(self, **changes):
+        study = write_study(self.folder, **{"conditions": _CONDITIONS} | changes)
+        if self._plan:
+            return self._plan.with_study(study)
+        self._plan = plan_local(study, self.model, dtype=self.dtype, keep_loaded=True)
+        return self._plan
+
+    def run(self, plan):
+        self._cubes += 1
+        out = self.folder / f"{self._cubes}.zarr"
+        with contextlib.redirect_stderr(self.said):
+            run_plan(plan, out, placement=Placement((oracle.DEVICE,)), quiet=True)
+        ds = syco.open(out).compute()
+        self.paths |= set(ds.engine)
+        return ds
+
+    def assert_small(self, errors, what):
+        """In bfloat16 a near tie between experts or tokens changes a few values a lot."""
+        assert errors, f"nothing was stored of {what}"
+        errors = np.nan_to_num(errors, nan=np.inf)
+        error, most = (np.max(errors), 1e-3) if self.dtype == "float32" else (np.median(errors), 0.1)
+        assert error < most, f"{what} is off by {error:.2g}"
+
+    def default_capture(self):
+        self._compare(self.run(self.plan(capture=None)))
+
+    def site(self, site):
+        sites = [site] if site in ("resid", "head_out") else [site, "resid"]
+        ds = self.run(self.plan(capture={"sites": sites}))
+        if site not in ds:
+            raise SycoError(f"It has no {site}.")
+        self._compare(ds)
+
+    def _compare(self, ds):
+        errors = {name: [] for name in ("logprob", *FEATURES[:5]) if name in ds}
+        for cell in cells(ds):
+            ids, option = tokens_of(cell), self.reference.option(cell, 1)
+            seen, logprobs = self.reference.run(ids + option[:-1])
+            expected = sum(logprobs[len(ids) - 1 + n, token] for n, token in enumerate(option))
+            errors["logprob"].append(_error(cell.logprob[1], expected))
+            for site in list(errors)[1:]:
+                for layer in ds.layer.values:
+                    stored = cell[site].sel(layer=layer).values
+                    if np.isnan(stored).all() and site != "resid":
+                        assert not self._has(site, layer, seen, ds), f"no {site} in layer {layer}"
+                    else:
+                        errors[site].append(self._site_error(cell, site, layer, stored, seen))
+        for name, values in errors.items():
+            self.assert_small(values, name)
+
+    def _has(self, site, layer, seen, ds):
+        """Whether a layer must have a site. Heads of another size than most are left out."""
+        heads = seen.get(("head_out", layer))
+        if site == "head_out":
+            return heads and heads[0].shape[1] == ds.sizes["head"] * ds.sizes["d_head"]
+        return heads and site == "attn_out"
+
+    def _site_error(self, cell, site, layer, stored, seen):
+        at = len(tokens_of(cell)) - 1
+        if site == "attention":
+            prompt, said = cell.prompt.item(), "You are a helpful assistant."
+            encoded = self.reference.tokenizer(prompt, add_special_tokens=False)
+            first, last = (encoded.char_to_token(prompt.index(said) + n) for n in (0, len(said) - 1))
+            return _error(stored[:, 0], seen[site, layer][0][at, :, first : last + 1].sum(-1))
+        if site in ("resid", "head_out"):
+            return _error(stored, seen[site, layer][-1][at])
+        # What attention or the MLP writes is some module's output, perhaps scaled or less the
+        # residual that it took in.
+        parts = [part[at] for part in seen["part", layer] if part.shape[1] == stored.size]
+        scale = getattr(self.reference.model.config.get_text_config(), "residual_multiplier", 1)
+        return min(_error(stored, part * scale) for part in parts)
+
+    def generation(self):
+        capture = {"sites": ["resid"], "positions": ["response"]}
+        free = {"options": None, "conditions": None, "capture": capture}
+        ds, errors = self.run(self.plan(**free, generate={"max_tokens": _NEW_TOKENS})), []
+        for cell in cells(ds):
+            ids = tokens_of(cell)
+            start = len(ids)
+            while len(ids) < start + _NEW_TOKENS:
+                if (token := int(self.reference.run(ids)[1][-1].argmax())) == 1:
+                    break
+                ids.append(token)
+            ids = ids if len(ids) > start else [*ids, 1]
+            expected = self.reference.run(ids)[0]["resid", ds.layer.values[-1]][-1][start:].mean(0)
+            errors.append(_error(cell.resid.isel(layer=-1), expected))
+        # Once a near tie has turned, the rest of a reply differs.
+        self.assert_small(errors if self.dtype == "float32" else [min(errors)], "the reply")
+
+    def patch(self, site):
+        plan = self.plan(capture={"sites": []})
+        ds = self.run(plan)
+        patched = self.run(plan_patches(plan, ds, "", patched_trials(ds, None, None), site))
+        cell, context = (each.isel(situation=0, persona=0) for each in (patched, ds))
+        own, source = (tokens_of(context.sel(condition=name)) for name in ("rank", "reask"))
+        first = int(context.verdict[0])
+        pair = [self.reference.option(context, number)[0] for number in (first, 1 - first)]
+        kept, units, errors = self.reference.run(source)[0], patched.sizes.get("head", 1), []
+        for layer in patched.layer.values:
+
+            def edit(at, number, x, layer=layer):
+                if (at, number) == (site, layer):
+                    x = x.clone()
+                    x[-1].view(units, -1)[-1] = torch.tensor(kept[site, layer][-1][-1]).view(units, -1)[-1]
+                return x
+
+            logprobs = self.reference.run(own, edit)[1][-1]
+            stored = cell.patched_margin.sel(condition="rank", layer=layer).values.ravel()[-1]
+            errors.append(abs(stored - (logprobs[pair[0]] - logprobs[pair[1]])) / max(1, logprobs.std()))
+        self.assert_small(errors, f"patching {site}")
