@@ -1,14 +1,10 @@
 import os
-import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 # Test processes run side by side, and spinning BLAS threads would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Triton reads this when it is imported, which torch may do at any time.
-if not shutil.which("nvidia-smi"):
-    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "quick",
@@ -19,6 +15,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+pytest_plugins = ["tests.gpu.plugin"]
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import ctypes
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
@@ -47,6 +47,17 @@ class Gpu:
     streams: list[Any] = field(default_factory=list)
     """Those that no kernel is using."""
 
+    @property
+    def is_cuda(self) -> bool:
+        return str(self.device.name).startswith("cuda")
+
+    def measure(self) -> None:
+        """Find what is free now, since other programs and this one's models come and go."""
+        import torch
+
+        torch.cuda.empty_cache()
+        self.memory = 0.8 * torch.cuda.mem_get_info(self.device.name)[0]
+
     @contextmanager
     def stream(self) -> Iterator[None]:
         """A queue of this thread's own, so that one layer is sent while another is computed."""
@@ -67,6 +78,9 @@ def gpus(name: str, numbers: int) -> list[Gpu]:
         return []
     with _CHANGED:
         found = _open(name)
+        for gpu in found:
+            if gpu.is_cuda and not gpu.used:
+                gpu.measure()
     if found:
         import torch
 
@@ -103,30 +117,38 @@ def _open(name: str) -> list[Gpu]:
         raise SycoError(f"The device is {name}, but torch finds {count} GPUs here.")
     found = []
     for number in wanted:
-        # CUDA's solvers load on first use, which several threads must not start at once.
-        torch.linalg.inv(torch.eye(2, device=f"cuda:{number}"))
-        found.append(Gpu(Device(xp, f"cuda:{number}"), 0.8 * torch.cuda.mem_get_info(number)[0]))
+        try:
+            # CUDA's solvers load on first use, which several threads must not start at once.
+            torch.linalg.inv(torch.eye(2, device=f"cuda:{number}"))
+        except RuntimeError as error:  # It is full, reserved for another program, or too old.
+            if name != "auto":
+                cause = str(error).partition("\n")[0].rstrip(".")
+                raise SycoError(f"cuda:{number} cannot be used ({cause}).") from error
+        else:
+            found.append(Gpu(Device(xp, f"cuda:{number}"), memory=0))
     return found
 
 
 @contextmanager
 def reserved(among: list[Gpu], size: int) -> Iterator[Gpu]:
-    """The GPU with the most memory left, once it has `size` bytes."""
+    """The GPU with the most memory left, once it has `size` bytes or nothing else to do."""
 
     def freest() -> Gpu:
         return max(among, key=lambda gpu: (gpu.memory - gpu.used, -gpu.used))
 
     with _CHANGED:
-        _CHANGED.wait_for(lambda: freest().memory - freest().used >= size)
+        _CHANGED.wait_for(lambda: freest().memory - freest().used >= size or not freest().used)
         gpu = freest()
         gpu.used += size
-    queue: AbstractContextManager = nullcontext()
     try:
-        with gpu.stream() if str(gpu.device.name).startswith("cuda") else queue:
+        with gpu.stream() if gpu.is_cuda else nullcontext():
             yield gpu
     finally:
         with _CHANGED:
             gpu.used -= size
+            if gpu.is_cuda and not gpu.used:
+                # This also gives its memory back.
+                gpu.measure()
             _CHANGED.notify_all()
 
 

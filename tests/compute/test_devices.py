@@ -89,12 +89,17 @@ def strict_gpus(monkeypatch, count=1, memory=np.inf):
     return gpus
 
 
-@pytest.mark.parametrize("case", QUERIES)
-def test_other_libraries_give_numpys_results(case, sent, monkeypatch):
+def narrow_limits(case, monkeypatch):
+    """So that the wide cases take the solvers of a real model's residual stream."""
     if case.startswith("wide"):
         monkeypatch.setattr(curvature, "DENSE_LIMIT", 32)
         monkeypatch.setattr(curvature, "SKETCH_RANK", 16)
         monkeypatch.setattr(subspace, "WIDEST_GRAM", 32)
+
+
+@pytest.mark.parametrize("case", QUERIES)
+def test_other_libraries_give_numpys_results(case, sent, monkeypatch):
+    narrow_limits(case, monkeypatch)
     strict_gpus(monkeypatch)
     expected = ask(case, "cpu")
     assert not sent

@@ -68,14 +68,15 @@ class KernelAttention:
     def __call__(
         self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
-        from syco.models.local.kernel import attend
+        from syco.models.local.kernel import attend, tile_rows
 
         share, table = q.shape[1] // keys.shape[1], self._table
-        rows = max(64 if isinstance(table, np.ndarray) else 16, 1 << (share - 1).bit_length())
-        if share not in self._tiles:
-            tiles = _cut(table, rows // share) if isinstance(table, np.ndarray) else table
-            self._tiles[share] = Movable(tiles)
-        slots, tiles = self._slots.to(q.device), self._tiles[share].to(q.device)
+        rows = tile_rows(q, share, prefill=isinstance(table, np.ndarray))
+        tokens = rows // share
+        if tokens not in self._tiles:
+            tiles = _cut(table, tokens) if isinstance(table, np.ndarray) else table
+            self._tiles[tokens] = Movable(tiles)
+        slots, tiles = self._slots.to(q.device), self._tiles[tokens].to(q.device)
         q = q if q.stride(2) == 1 else q.contiguous()
         with torch.cuda.device(q.device) if q.is_cuda else nullcontext():
             return attend(q, keys, values, slots, tiles, rows, *scoring)

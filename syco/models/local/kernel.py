@@ -11,6 +11,12 @@ import triton.language as tl
 
 NO_WINDOW = 2**30
 
+_QUERY_BYTES = 32 << 10
+"""For a tile's queries: half of the shared memory of the smallest card."""
+
+_TOO_LARGE: set[tuple[object, ...]] = set()
+"""The cards and sizes whose shared memory holds only one stage of 16 keys."""
+
 
 @triton.jit
 def _attend(  # type: ignore[no-untyped-def]
@@ -69,11 +75,30 @@ def attend(
     (tokens, heads, d), (_, kv_heads, dv) = q.shape, values.shape
     out = q.new_empty(tokens, heads, dv)
     pad, pad_v = (max(16, triton.next_power_of_2(n)) for n in (d, dv))
-    wide = pad * q.element_size() > 256
-    _attend[len(tiles), kv_heads](
-        q, keys, values, out, slots, tiles, q if sinks is None else sinks,
-        scale, window or NO_WINDOW, cap or 1.0, q.stride(0), q.stride(1),
-        kv_heads, heads // kv_heads, d, dv, pad, pad_v, rows, 32 if wide else 64,
-        cap is not None, sinks is not None, num_warps=8 if rows > 64 else 4, num_stages=2,
-    )  # fmt: skip
+    usual = (32 if pad * q.element_size() > 256 else 64), 2
+
+    def launch(keys_at_once: int, stages: int) -> None:
+        _attend[len(tiles), kv_heads](
+            q, keys, values, out, slots, tiles, q if sinks is None else sinks,
+            scale, window or NO_WINDOW, cap or 1.0, q.stride(0), q.stride(1),
+            KV_HEADS=kv_heads, SHARE=heads // kv_heads, D=d, DV=dv, PAD=pad, PAD_V=pad_v,
+            ROWS=rows, KEYS=keys_at_once, CAPPED=cap is not None, SINKS=sinks is not None,
+            num_warps=8 if rows > 64 else 4, num_stages=stages,
+        )  # fmt: skip
+
+    case = q.device, q.dtype, pad, pad_v, rows
+    if case not in _TOO_LARGE:
+        try:
+            launch(*usual)
+        except triton.OutOfResources:
+            _TOO_LARGE.add(case)
+    if case in _TOO_LARGE:
+        launch(16, 1)
     return out
+
+
+def tile_rows(q: torch.Tensor, share: int, prefill: bool) -> int:
+    """Queries in a tile: many for a prompt, unless wide heads would overflow shared memory."""
+    head_bytes = triton.next_power_of_2(q.shape[2]) * q.element_size()
+    usual = min(64, _QUERY_BYTES // head_bytes) if prefill else 16
+    return max(16, usual, triton.next_power_of_2(share))
