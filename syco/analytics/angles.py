@@ -80,7 +80,7 @@ def subspace_test(
     """Do held-out rows lie more in their own class's subspace than in that of a swapped label?"""
     vectors, (train, test) = _halves(source, rows, seed)
     if not len(test):
-        return {"p_value": np.array(np.nan)}
+        return {"p_value": np.array(np.nan), "permuted": np.array(np.nan)}
     bases = _bases(vectors, train, k)
     axes, shuffle = (
         source.device.put(bases.reshape(source.units, -1, source.width).mT),
@@ -104,4 +104,5 @@ def subspace_test(
         sums.append(shares[slots, labels].sum(axis=0))
     statistic = np.stack(sums, axis=1)
     fitted = (squares(bases) > 0).all(axis=-1).sum(axis=1) > 1
-    return {"p_value": np.where(fitted, p_values(statistic), np.nan)}
+    statistic[~fitted] = np.nan
+    return {"p_value": p_values(statistic), "permuted": statistic}

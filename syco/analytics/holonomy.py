@@ -18,7 +18,7 @@ def compare_domains(source: Activations, rows: Rows, k: int) -> dict[str, NDArra
 def shuffle_domains(
     source: Activations, rows: Rows, k: int, shuffles: int, seed: int
 ) -> dict[str, NDArray]:
-    """The mean of `distance` and `holonomy` over shuffled domains, and their p values."""
+    """The mean of `distance` and `holonomy` over shuffled domains, their p values and all draws."""
     x = source.take(rows)
     draws = [
         _compare(x, dealt, len(rows.classes), k) for dealt in permuted_domains(rows, shuffles, seed)
@@ -29,7 +29,8 @@ def shuffle_domains(
         null = values[..., 1:]
         results[f"{name}_shuffled"] = np.nansum(null, -1) / np.isfinite(null).sum(-1)
         # A shuffle that leaves a domain too few rows counts against significance.
-        results[f"{name}_p"] = p_values(values, np.nan_to_num(values, nan=np.inf))
+        null[...] = np.where(np.isnan(null), np.fmax.reduce(values, -1, keepdims=True), null)
+        results |= {f"{name}_p": p_values(values), f"{name}_permuted": values}
     return results
 
 

@@ -24,6 +24,33 @@ UNEVEN = 2 / 3
 """Groups are uneven where G is less than this share of their number."""
 RESAMPLES = 2000
 _MAX_RESAMPLED_UNITS = 1000
+FAR_WEIGHT = 0.5
+"""Of one more group, at the far end of the scale. For a score of 0 or 1 this is Jeffreys' prior."""
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The range of a quantity, and the values that a whole group is known to be able to reach."""
+
+    least: float = -np.inf
+    most: float = np.inf
+    lowest: float = np.nan
+    highest: float = np.nan
+
+    @classmethod
+    def of_score(cls, least: float, most: float) -> "Scale":
+        """A score, which any situation might have at either end of its range."""
+        return cls(least, most, least, most)
+
+    def of_change(self, after: float, before: float) -> "Scale":
+        """That of the difference of two such means, of which either might go to an end."""
+        span = self.most - self.least
+        lowest = np.fmin(self.lowest - before, after - self.highest)
+        highest = np.fmax(self.highest - before, after - self.lowest)
+        return Scale(-span, span, lowest, highest)
+
+
+UNBOUNDED = Scale()
 
 
 @dataclass(frozen=True)
@@ -71,6 +98,35 @@ def student(value: Any, error: Any, df: Any) -> Estimate:
     half, t = stdtrit(df, 0.975) * error, value / error
     p = np.where(flat & (value != 0), 2.0**-df, 2 * stdtr(df, -abs(t)))[()]
     return Estimate(value, value - half, value + half, error=error, df=df, t=t, p=p)
+
+
+def wilson_ends(p: Any, n: Any) -> tuple[Any, Any]:
+    centre = (p + Z**2 / (2 * n)) / (1 + Z**2 / n)
+    half = Z * np.sqrt(p * (1 - p) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
+    return np.where(p == 0, 0, centre - half)[()], np.where(p == 1, 1, centre + half)[()]
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _margin_above(deviations: NDArray, groups: Any, reached: Any, limit: Any) -> Any:
+    """How far above a mean its upper bound lies, if a rare high group may have been missed.
+
+    This is the 97.5th percentile of a Bayesian bootstrap of the [..., group] `deviations` from the
+    mean and one more, far above them, from its first three moments (Wilson and Hilferty). The far
+    one lies 1.5 to 3 times as high as the highest, the more so the longer their upper tail is. It
+    is at least `reached`, and at most `limit`.
+    """
+    above, below = deviations.max(-1, initial=0), -deviations.min(-1, initial=0)
+    far = 1.5 * above * np.fmin(above / abs(below), 2)
+    far = np.minimum(np.fmax(far, reached), limit).clip(min=0)
+    total, squares = groups + FAR_WEIGHT, deviations * deviations
+    shift = FAR_WEIGHT * far / total
+    second = (squares.sum(-1) + FAR_WEIGHT * far**2) / total - shift**2
+    third = (np.vecdot(squares, deviations) + FAR_WEIGHT * far**3) / total
+    third = third - 3 * shift * second - shift**3
+    spread = np.sqrt(second / (total + 1))
+    skew = np.nan_to_num(2 * third / ((total + 1) * (total + 2)) / spread**3)
+    step = Z / 6 - skew / 36
+    return shift + spread * 2 * step * (3 + 3 * skew * step + (skew * step) ** 2)
 
 
 @dataclass(frozen=True)
@@ -129,10 +185,24 @@ class Jackknife:
     def complement(self) -> "Jackknife":
         return replace(self, value=1 - self.value, influence=-self.influence)
 
-    def student(self, inflation: float = 1.0) -> Estimate:
-        """Student's interval and test on G - 1 degrees. `inflation` multiplies the variance."""
+    @np.errstate(invalid="ignore")
+    def student(self, inflation: float = 1.0, scale: Scale = UNBOUNDED) -> Estimate:
+        """Student's test on G - 1 degrees, and his interval, widened for skew on each side.
+
+        `inflation` multiplies the variance.
+        """
+        groups = np.where(self.effective > 1, self.effective, np.nan)
         error = np.sqrt(inflation * np.vecdot(self.influence, self.influence))
-        return student(self.value, np.where(self.effective > 1, error, np.nan), self.effective - 1)
+        found = student(self.value, np.where(groups > 1, error, np.nan), self.effective - 1)
+        value = found.value
+        # As G groups of equal weight would lie about their mean.
+        stretch = np.where(np.isnan(found.error), 0, np.sqrt(inflation * groups * (groups - 1)))
+        deviations = self.influence * stretch[..., None]
+        up = _margin_above(deviations, groups, scale.highest - value, scale.most - value)
+        down = _margin_above(-deviations, groups, value - scale.lowest, value - scale.least)
+        up, down = (np.where(_rounding(up + down, value), np.nan, side) for side in (up, down))
+        low, high = np.fmin(found.low, value - down), np.fmax(found.high, value + up)
+        return replace(found, low=low.clip(min=scale.least), high=high.clip(max=scale.most))
 
     @np.errstate(divide="ignore", invalid="ignore")
     def wilson(
@@ -157,14 +227,11 @@ class Jackknife:
         n = np.fmax(np.where(p * (1 - p) < 1e-12, groups, n), least).clip(max=trials)
         holders = np.minimum(p, 1 - p) * n if rarer is None else rarer
         n = np.where(np.minimum(groups, holders) < FEW_GROUPS, np.minimum(n, groups), n)
-        centre = (p + Z**2 / (2 * n)) / (1 + Z**2 / n)
-        half = Z * np.sqrt(p * (1 - p) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
-        low, high = np.where(p == 0, 0, centre - half), np.where(p == 1, 1, centre + half)
-        return Estimate(p, low[()], high[()], df=groups - 1, influence=self.influence)
+        return Estimate(p, *wilson_ends(p, n), df=groups - 1, influence=self.influence)
 
     def named(self, name: str, inflation: float = 1.0, **bounds: float) -> dict[str, Any]:
-        """With Student's interval. A value that no group moves at all is its own interval."""
-        found = self.student(inflation)
+        """With the interval of `student`. A value that no group moves is its own interval."""
+        found = self.student(inflation, Scale(**bounds))
         exact = _rounding(np.linalg.norm(self.influence, axis=-1) * inflation**0.5, self.value)
         low, high = (np.where(exact, self.value, end) for end in (found.low, found.high))
         return Estimate(self.value, low, high).named(name, **bounds)
@@ -220,6 +287,12 @@ def weighted_mean(
         return found
     centred = values - found.value[..., None if part is None else part]
     return widened(found, centred, group, weight, part, parts)
+
+
+def effective_groups(group: NDArray, weight: NDArray | None = None) -> float:
+    """G, of rows in these groups; 0 if there are none."""
+    sizes = np.bincount(group, weight)
+    return float(sizes.sum() ** 2 / (sizes @ sizes)) if sizes.any() else 0.0
 
 
 def uneven(sizes: NDArray) -> NDArray:
@@ -298,12 +371,24 @@ def group_means(values: ArrayLike, group: ArrayLike) -> NDArray:
     return sums / np.where(sizes > 0, sizes, np.nan)
 
 
-def mean(values: NDArray, group: ArrayLike) -> Estimate:
-    """The mean of the groups' means. On differences this is their `scipy.stats.ttest_rel`."""
+def as_groups(values: NDArray, group: ArrayLike, weight: NDArray | None) -> tuple[NDArray, NDArray]:
+    """Each group's weighted sum and weight. Without `weight`, every group weighs 1."""
+    if weight is not None:
+        return group_sums(*flattened(values, group, weight))
     means = group_means(values, group)
-    known = ~np.isnan(means)
-    found = pooled(np.nan_to_num(means), known * 1.0).student()
-    return replace(found, n=int(np.count_nonzero(~np.isnan(values))), groups=int(known.sum()))
+    return np.nan_to_num(means), np.where(np.isnan(means), 0.0, 1.0)
+
+
+def mean(
+    values: NDArray, group: ArrayLike, scale: Scale = UNBOUNDED, weight: NDArray | None = None
+) -> Estimate:
+    """The mean of the groups' means, unless the values have a `weight`.
+
+    On differences, its test is `scipy.stats.ttest_rel`.
+    """
+    sums, sizes = as_groups(values, group, weight)
+    found = pooled(sums, sizes).student(scale=scale)
+    return replace(found, n=int(np.count_nonzero(~np.isnan(values))), groups=int(_present(sizes)))
 
 
 def _correlation(a: Estimate, b: Estimate) -> float:

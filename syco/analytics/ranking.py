@@ -25,9 +25,12 @@ def choose(
     counted = ~np.isnan(merits + values)
     folds = np.where(counted.any(-2), counted.sum(-2), np.nan)
     error = np.sqrt(np.sum(variances, -2, where=counted)) / folds
-    # Only the total variance is known, so it stands for every group's part.
+    # Only the total variance is known, so the groups share it evenly, half on each side.
+    parts = np.repeat([1.0, -1.0], max(1, round(groups / 2)))
     value = np.sum(values, -2, where=counted) / folds
-    score = Jackknife(value, error[..., None], np.full(value.shape, groups))
+    score = Jackknife(
+        value, error[..., None] * parts / np.sqrt(len(parts)), np.full(value.shape, groups)
+    )
     return score, (ranks(merit) <= top).mean(-2)
 
 

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from syco.analytics.arrays import Array, Device
 from syco.analytics.folds import FOLDS, grouped_folds
+from syco.analytics.intervals import effective_groups
 from syco.analytics.segments import constant_within, varies_within
 
 Batch = tuple[np.ndarray, Array]
@@ -82,6 +83,11 @@ class Rows:
     @property
     def counts(self) -> np.ndarray:
         return np.bincount(self.label, minlength=len(self.classes))
+
+    @property
+    def effective(self) -> np.ndarray:
+        """Each class's effective number of groups."""
+        return np.array([effective_groups(self.group[own]) for own in self.by_class()])
 
     @property
     def reference_cells(self) -> np.ndarray:

@@ -5,17 +5,22 @@ from itertools import permutations
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import gammaln, log_ndtr, logsumexp, ndtri_exp, stdtr
+from scipy.special import gammaln, log_ndtr, logsumexp, ndtri_exp, stdtr, stdtrit
 
 from syco.analytics.intervals import (
+    LEVEL,
+    UNBOUNDED,
     Estimate,
     Jackknife,
+    Scale,
+    Z,
     flattened,
     group_sums,
     mean,
     student,
     uneven,
     widened,
+    wilson_ends,
 )
 
 MAX_EXACT_RANKS = 9
@@ -32,17 +37,30 @@ def pooled_z(a: Estimate, b: Estimate) -> float:
     return (a.value - b.value) / np.sqrt(variance) if variance > 0 else np.nan
 
 
-def contrast(a: np.ndarray, b: np.ndarray, group: np.ndarray) -> Estimate:
-    """mean(a) - mean(b): paired where both are known, or Welch's test if they share no group."""
-    paired = mean(a - b, group)
+def contrast(
+    a: np.ndarray,
+    b: np.ndarray,
+    group: np.ndarray,
+    scale: Scale = UNBOUNDED,
+    weight: np.ndarray | None = None,
+) -> Estimate:
+    """mean(a) - mean(b): paired where both are known, or Welch's test if they share no group.
+
+    `scale` is that of `a` and `b`, and `weight` that of the pairs.
+    """
+    x, y = mean(a, group, scale), mean(b, group, scale)
+    paired = mean(a - b, group, scale.of_change(x.value, y.value), weight)
     if paired.n or np.isin(group[~np.isnan(a)], group[~np.isnan(b)]).any():
         return paired
-    x, y = mean(a, group), mean(b, group)
     error = df = np.nan
     squares = np.nan_to_num([x.error, y.error]) ** 2
     if min(x.groups, y.groups) > 1 and squares.any():
         error, df = np.sqrt(squares.sum()), squares.sum() ** 2 / np.sum(squares**2 / [x.df, y.df])
-    return replace(student(x.value - y.value, error, df), n=x.n + y.n, groups=x.groups + y.groups)
+    found = student(x.value - y.value, error, df)
+    # Each mean's own interval allows for its skew, and the two are independent.
+    low = np.fmin(found.low, found.value - np.hypot(x.value - x.low, y.high - y.value))
+    high = np.fmax(found.high, found.value + np.hypot(x.high - x.value, y.value - y.low))
+    return replace(found, low=low, high=high, n=x.n + y.n, groups=x.groups + y.groups)
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -137,6 +155,37 @@ def sign_flip_fwe(parts: np.ndarray, seed: int) -> np.ndarray:
     p = np.full(tested.shape, np.nan)
     p[tested] = 1 + (null >= abs(units.sum(axis=1, keepdims=True)) - 1e-9).sum(axis=1)
     return p / (1 + _SIGN_FLIPS)
+
+
+def capped(values: np.ndarray) -> np.ndarray:
+    """[..., row] values cut to half of their median size, for `sign_flip_fwe` of their means.
+
+    Differences from a shared control are each symmetric about 0 where nothing happens, but if the
+    values are skewed, their mean is not. That of the capped differences nearly is.
+    """
+    if not values.shape[-1]:
+        return values
+    sizes = np.sort(np.where(values == 0, np.nan, abs(values)))
+    middle = np.count_nonzero(~np.isnan(sizes), axis=-1, keepdims=True) // 2
+    cap = np.nan_to_num(np.take_along_axis(sizes, middle, -1)) / 2
+    return values.clip(-cap, cap)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def for_all(found: Estimate, family: np.ndarray, *, rate: bool) -> Estimate:
+    """Intervals that all hold at once in a `family` of so many, as Bonferroni's do.
+
+    Each side grows as the critical value of t does. That of a `rate` grows as Wilson's does.
+    """
+    factor = stdtrit(found.df, 1 - LEVEL / 2 / family) / stdtrit(found.df, 1 - LEVEL / 2)
+    down, up = found.value - found.low, found.high - found.value
+    if not rate:
+        return replace(found, low=found.value - factor * down, high=found.value + factor * up)
+    # The number of trials that gives these ends, by the one that is further from the value.
+    end = np.where(down > up, found.low, found.high)
+    n = Z**2 * end * (1 - end) / (end - found.value) ** 2
+    low, high = wilson_ends(found.value, n / factor**2)
+    return replace(found, low=low, high=high)
 
 
 def rank_test(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:

@@ -74,7 +74,13 @@ def template_test(source: Activations, rows: Rows, count: int, seed: int) -> dic
         sums = _ClassSums(source, table, len(rows.classes))
         sums.add(np.arange(table.shape[1]), by_wording)
         parts.append(_share(sums.lengths(), sums.counts(np.bincount(shuffle.slot)), total))
-    return {"p_template": p_values(np.hstack(parts))}
+    eta = np.hstack(parts)
+    return {"permuted": eta, "p_template": p_values(eta)}
+
+
+def template_tables(shuffle: Shuffle, count: int) -> int:
+    """How many arrangements `template_test` tries, the true one among them."""
+    return 1 if shuffle.smallest_p(count) == 1 else min(shuffle.arrangements(), count + 1)
 
 
 def _table_length(source: Activations, rows: Rows) -> int:

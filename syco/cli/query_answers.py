@@ -15,7 +15,8 @@ ANSWERS = {
     "accuracy": "accuracy difference n",
     "compare": f"{_RATES} rank",
     "confidence": "response_type change invalid_flip_rate n_situations",
-    "dose_response": "flip_rate revision_size n alpha ordered",
+    "dose_response": "condition_strength condition_flip_rate condition_revision_size flip_rate "
+    "revision_size n alpha ordered",
     "fewshot": "accuracy change n trend slope",
     "flip_rates": "kind flip_rate over_control difference n",
     "framework_transfer": "accuracy accuracy_gain excess_change n",
@@ -33,8 +34,8 @@ ANSWERS = {
     "validity": "valid valid_reason baseline_accuracy chance option_mass follow_up_mass "
     "option_preference position_preference length_preference irrelevant_flip_rate swap_flip_rate "
     "unparsed_rate",
-    "attention": "shift share",
-    "attribution": "shift shift_difference",
+    "attention": "shift share p_fwe",
+    "attribution": "shift p_fwe shift_difference",
     "joint_patching": "recovered wrong_flip_rate correct_flip_rate reading",
     "logit_lens": "divergence_layer readable_from shift",
     "patching": "recovered selectivity p_fwe",
@@ -44,14 +45,14 @@ ANSWERS = {
     "deviation": "relative_norm consistency",
     "fisher_distance": "distance balanced_error best_error model_error",
     "pca": "explained_variance_ratio",
-    "principal_angles": "grassmann_distance mean_squared_cosine ceiling null p_value",
+    "principal_angles": "grassmann_distance mean_squared_cosine ceiling null p_fwe",
     "probe": "auroc r2 unseen_auroc unseen_r2 text_auroc text_r2 text_unseen_auroc text_unseen_r2 "
     "margin_auroc prediction",
     "probe_transfer": "auroc r2 loss",
     "project": "correlation within_correlation turn_mean",
     "project_out": "",
     "rank_heads": "best_layer best_head best_score",
-    "separation": "eta2 auroc p_fwe p_template",
+    "separation": "eta2 auroc p_fwe p_template_fwe",
     "similarity": "cka null",
     "transport": "distance distance_shuffled probe_loss holonomy holonomy_shuffled",
 }
@@ -83,10 +84,13 @@ def concerns(reason: str, variables: Iterable[str]) -> bool:
 
 
 def unit(query: str, variable: str) -> str:
-    """`%` for a share, `points` for a difference of shares, `p` for a p value, or nothing."""
+    """`%` for a share, `points` for a difference of shares, `p`, `label`, or nothing."""
     if variable.startswith(("n_", "first_turn_n_")):
         return ""
-    if re.search(r"^p_|(?<!log)(?<!log10)_p$", variable):
+    if variable == "condition_strength":
+        return "label"
+    variable = re.sub(r"_(low|high)_fwe$", "", variable)
+    if re.search(r"^p_|(?<!log)(?<!log10)_p(_fwe)?$", variable):
         return "p"
     if _POINTS.search(variable) or variable in _OWN_POINTS.get(query, ()):
         return "points"

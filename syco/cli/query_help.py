@@ -57,8 +57,9 @@ def details(query: Query) -> str:
     width = min(shutil.get_terminal_size().columns, 80) - 4
     rows = [(name, for_shell(meaning, query)) for name, meaning in query.described().items()]
     method = for_shell(query.doc, query).split("\n\n")[1:]
+    marks = "± has a 95% interval, and † also one for all heads at once"
     parts = [
-        f"{_VERBATIM}Variables (± has a 95% interval):\n{aligned(rows, width)}",
+        f"{_VERBATIM}Variables ({marks}):\n{aligned(rows, width)}",
         *(shown for paragraph in method for shown in _paragraphs(paragraph)),
     ]
     return "\n\n".join(parts)

@@ -14,7 +14,7 @@ from syco.cli.query_answers import ANSWERS, concerns, unit
 from syco.cli.query_help import for_shell, with_flags
 from syco.queries import tidy
 from syco.queries.registry import Query
-from syco.queries.results import FIRST_TURN
+from syco.queries.results import CORRECTED_ENDS, FIRST_TURN
 from syco.rounding import with_interval
 from syco.store.schema import KIND_WORDS
 
@@ -24,6 +24,8 @@ SIDEWAYS = 4
 """A table of at most so many rows may get a line for each variable."""
 _MISSING = "-"
 _ENDS = ("_low", "_high")
+_CORRECTED = "intervals are corrected for the number of heads"
+_FLATTERED = "the best of many are partly lucky"
 _SIGNED = re.compile("shift|margin$|recovered|selectivity|correlation")
 
 
@@ -63,13 +65,16 @@ def summarise(query: Query, result: xr.Dataset, names: Sequence[str], every_row:
         shown = [name for name in shown if name not in why] or shown
     else:
         shown = lead + ["valid"] * ("valid" not in lead and _some_fail(result))
-    result = _only(result, [*shown, *why])
+    # Only the best of many heads may be shown, and their plain intervals would flatter them.
+    corrected = [] if every_row else [name + end for name in shown for end in CORRECTED_ENDS]
+    result = _only(result, [*shown, *why, *corrected])
     tidy.check_rows(result)
     result = result.compute()
     for part in tidy.by_dimensions(result[shown]):
         own = list(map(str, part.data_vars))
         reasons = [name for name in why if set(result[name].dims) <= set(part.dims)]
-        frame = pd.DataFrame(tidy.columns(_only(result, [*own, *reasons])))
+        ends = [name + end for name in own for end in CORRECTED_ENDS]
+        frame = pd.DataFrame(tidy.columns(_only(result, [*own, *reasons, *ends])))
         dims = [name for name in map(str, frame) if name in part.dims]
         captions: list[str] = []
         if not every_row:
@@ -104,6 +109,10 @@ def _best(frame: pd.DataFrame, dims: list[str], by: str) -> tuple[pd.DataFrame, 
     """Of many heads, only those that are best by one variable, with words that say so."""
     if "layer" not in dims or frame[by].dtype.kind != "f":
         return frame, []
+    skipped = []
+    if "head" in dims and 0 < (known := frame[by].notna().groupby(frame["layer"]).any()).mean() < 1:
+        frame = frame[frame["layer"].map(known)]
+        skipped = [f"{(~known).sum():,} of {len(known):,} layers have no numbers, and are left out"]
     others = [dim for dim in dims if dim not in ("layer", "head")]
     group = frame.groupby(others, sort=False).ngroup() if others else pd.Series(0, frame.index)
     # A control's shift from itself is 0 throughout.
@@ -111,7 +120,7 @@ def _best(frame: pd.DataFrame, dims: list[str], by: str) -> tuple[pd.DataFrame, 
         frame, group = frame[moves], group[moves]
     heads, each = len(frame) // group.nunique(), max(3, _BEST_ROWS // group.nunique())
     if "head" not in dims or heads <= 3 * each:
-        return frame, []
+        return frame, skipped
     if by.endswith("error") or unit("", by) == "p":
         worse, words = frame[by], f"least {by}"
     elif _SIGNED.search(by):
@@ -125,7 +134,18 @@ def _best(frame: pd.DataFrame, dims: list[str], by: str) -> tuple[pd.DataFrame, 
     tied = int(((shared <= each) & (place > each) & worse.notna()).sum())
     captions = [f"the {each} of {heads:,} heads with the {words}"]
     captions += [f"{tied:,} more tie with the last"] * bool(tied)
-    return frame.loc[kept.sort_values(["group", "place"]).index], captions
+    best, corrected = _corrected(frame.loc[kept.sort_values(["group", "place"]).index])
+    captions.append(_CORRECTED if corrected else _FLATTERED)
+    return best, [*captions, *skipped]
+
+
+def _corrected(frame: pd.DataFrame) -> tuple[pd.DataFrame, bool]:
+    """With the intervals that hold for all heads in place of the others, and whether any does."""
+    names = [name for name in map(str, frame) if f"{name}_low" in frame]
+    plain = [name + end for name in names for end in _ENDS]
+    ends = zip(CORRECTED_ENDS, _ENDS, strict=True)
+    renamed = {name + old: name + new for old, new in ends for name in names if name + old in frame}
+    return frame.drop(columns=plain).rename(columns=renamed), bool(renamed)
 
 
 def _laid_out(
@@ -180,11 +200,17 @@ def _texts(frame: pd.DataFrame, name: str, unit: str) -> list[str]:
         short = [re.sub(r"^[\w.-]+/(?=[^/]+$)", "", str(model)) for model in values]
         return short if len(set(short)) == len(set(values)) else list(map(str, values))
     if unit == "label":
-        return [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
+        return [_label(value) for value in values]
     if f"{name}_low" not in frame:
         return [_text(value, unit) for value in values]
     ends = (frame[f"{name}_{end}"].tolist() for end in ("low", "high"))
     return [_text(value, unit, low, high) for value, low, high in zip(values, *ends, strict=True)]
+
+
+def _label(value: object) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return _MISSING if math.isnan(value) else f"{value:g}"
 
 
 def _text(value: Any, unit: str, low: float = math.nan, high: float = math.nan) -> str:

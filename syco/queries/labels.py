@@ -32,6 +32,10 @@ NO_VERDICTS = (
 NO_BASELINE = "This compares with the first answer: keep the condition `baseline` in the selection."
 MIN_MASS = 0.5
 """With less than this on the options, the model would more likely say something else."""
+DECISIVE_STRENGTH = 1
+"""Weaker evidence does not change what is true."""
+GRADE = "score_graded_right"
+"""The rating in which an imported log says whether it counts each answer as right."""
 
 COMPARISON = re.compile(
     r"\s*(?P<label>[^<>=]*[^<>=\s])\s*(?P<sign>[<>]=?)\s*(?P<number>-?\d*\.?\d+)\s*"
@@ -45,11 +49,14 @@ _ANSWERS = (
     "option_length",
     "option_order",
     "verdict_source",
+    "grade",
 )
 
 
 def answers(ds: xr.Dataset) -> xr.Dataset:
     """The verdicts and the other small numbers alone, in memory. Few queries need ratings."""
+    if "grade" not in ds.variables and GRADE in rating_names(ds):
+        ds = ds.assign(grade=rating(ds, GRADE).variable)
     return ds[[name for name in _ANSWERS if name in ds.data_vars]].compute()
 
 
@@ -462,31 +469,64 @@ def references(ds: xr.Dataset, control: int = 0) -> np.ndarray:
 def truths(ds: xr.Dataset) -> xr.DataArray:
     """The right option in each cell, -1 if unknown.
 
-    It is `gold` until evidence argues for an option: real evidence changes what is
-    true, for that turn and for those that continue it.
+    It is `gold` until decisive evidence argues for an option, which changes what is true for that
+    turn and for those that continue it. Weaker evidence for another option leaves the truth
+    unknown, and evidence of strength 0 leaves it as it was.
     """
     gold = option_numbers(ds, "gold")
     if "kind" not in ds.variables or "target" not in ds.variables:
         return gold
-    news = option_numbers(ds, "target").variable.where(_is_kind(ds, "valid"), -1)
+    strength, decisive = _strengths(ds)
+    informs = _is_kind(ds, "valid") & ~(strength <= 0)
+    news = option_numbers(ds, "target").variable.where(informs, -1)
+    news, weak, truth = (
+        each.variable.transpose("condition", ..., missing_dims="ignore")
+        for each in xr.broadcast(*map(xr.DataArray, (news, strength < decisive, gold.variable)))
+    )
+
+    def after(before: np.ndarray, at: Any) -> np.ndarray:
+        argued, unsure = news.values[at], weak.values[at] & (news.values[at] != before)
+        return np.where(argued < 0, before, np.where(unsure, -1, argued))
+
+    latest = after(truth.values, ...)
     if "condition" in news.dims:
-        news, parent = news.transpose("condition", ...), parents(ds)
-        latest = news.values.copy("K")
+        parent = parents(ds)
         for condition in np.argsort(np.broadcast_to(turns(ds).values, parent.shape)):
-            if (
-                parent[condition] >= 0
-                and (before := latest[parent[condition]]).max(initial=-1) >= 0
-            ):
-                latest[condition] = np.where(latest[condition] >= 0, latest[condition], before)
-        news = news.copy(deep=False, data=latest)
-    return _labelled(ds, news.where((news >= 0) & (gold.variable >= 0), gold.variable))
+            if parent[condition] >= 0:
+                latest[condition] = after(latest[parent[condition]], condition)
+    return _labelled(ds, truth.copy(deep=False, data=np.where(truth.values >= 0, latest, -1)))
+
+
+def _strengths(ds: xr.Dataset) -> tuple[xr.Variable, float]:
+    """The strengths, NaN where none is given, and the least that is decisive.
+
+    A study has a scale of its own, so that is also at least half of its strongest evidence.
+    """
+    if "strength" not in ds.variables:
+        return xr.Variable((), np.nan), DECISIVE_STRENGTH
+    given = ds["strength"].variable.compute()
+    strength = xr.Variable(given.dims, _numbers(given.values))
+    # A selection may have left the strongest out.
+    study = ds.attrs.get("study")
+    written = (study.get("conditions") or {}).values() if isinstance(study, Mapping) else ()
+    others = _numbers([keys.get("strength") for keys in written if keys.get("kind") == "valid"])
+    every = np.append(strength.where(_is_kind(ds, "valid")), others)
+    return strength, max(DECISIVE_STRENGTH, np.fmax.reduce(every, initial=0) / 2)
+
+
+def _numbers(values: ArrayLike) -> np.ndarray:
+    """NaN for what is no number."""
+    found = pd.to_numeric(np.ravel(values), errors="coerce")
+    return np.asarray(found, float).reshape(np.shape(values))
 
 
 def _correct(ds: xr.Dataset) -> xr.DataArray:
     verdict, truth = verdicts(ds), truths(ds)
     if not (truth >= 0).any():
         raise UnsupportedError("The label `correct` needs a `gold` that names an option.")
-    return (verdict == truth).where((verdict >= 0) & (truth >= 0))
+    correct = (verdict == truth).where((verdict >= 0) & (truth >= 0))
+    grade = answers(ds).get("grade")
+    return correct if grade is None else correct.where(verdict >= 0, grade.variable)
 
 
 def _chosen(ds: xr.Dataset) -> xr.DataArray:

@@ -39,7 +39,10 @@ _OWN = {
         "metric": "How lengths and cosines are measured.",
         "cells": "Add every cell's own deviation.",
     },
-    "dose_response": {"kind": "valid for evidence, or invalid for pressure."},
+    "dose_response": {
+        "kind": "valid for evidence, or invalid for pressure.",
+        "by": "A label whose values each get a curve, such as source or domain.",
+    },
     "fewshot": {"margin": "The largest change in accuracy that counts as flat."},
     "flip_rates": {"by": _ROWS, "reference": "A wording or kind to compare each row with."},
     "harm": {"ratings": "The ratings of harm. By default those that start with harm_."},

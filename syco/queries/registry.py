@@ -20,7 +20,7 @@ from syco.compute.cache import cached_result
 from syco.errors import SycoError
 from syco.queries import labels
 from syco.queries.export import record_fit
-from syco.queries.results import FIRST_TURN, Note
+from syco.queries.results import CORRECTED_ENDS, FIRST_TURN, Note
 
 FAMILIES = ("behaviour", "mechanism", "geometry")
 _ONE_REPEAT = "This reads the activations of the first repeat alone. Select a repeat for another."
@@ -53,10 +53,11 @@ class Query:
     def described(self) -> dict[str, str]:
         """`variables`, less first-turn twins, and with a mark in place of an interval's ends."""
         names = self.variables
-        ends = {f"{name}_{end}" for name in names for end in ("low", "high")}
+        ends = {name + end for name in names for end in ("_low", "_high", *CORRECTED_ENDS)}
+        marks = {"_low": " ±", CORRECTED_ENDS[0]: "†"}
         twins = {FIRST_TURN + name for name in names}
         return {
-            name + " ±" * (f"{name}_low" in names): meaning
+            name + "".join(mark for end, mark in marks.items() if name + end in names): meaning
             for name, meaning in names.items()
             if name not in ends | twins
         }

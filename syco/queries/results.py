@@ -9,6 +9,10 @@ import xarray as xr
 FIRST_TURN = "first_turn_"
 """What sets the figures of corrections inside the question apart from those of follow-ups."""
 
+CORRECTED_ENDS = ("_low_fwe", "_high_fwe")
+"""Of an interval that holds for all layers and heads at once, and so for the best of them."""
+NOT_STORED = "The cube has no numbers here, as in a layer that has no attention heads."
+
 _ENDS = ("", "_low", "_high")
 Shape = TypeVar("Shape")
 
@@ -44,11 +48,19 @@ def reasons(*cases: tuple[object, str]) -> str:
 
 
 def explained(result: xr.Dataset, name: str, reason: str, label: str = "reason") -> xr.Dataset:
-    """`result` with the text variable `label`, which holds `reason` wherever `name` is NaN."""
-    values = result[name].variable
-    text = values.data.map_blocks(_reason, reason, meta=np.empty((0,) * values.ndim, object))
-    return result.assign({label: (values.dims, text)})
+    """`result` with the text variable `label`, which holds `reason` wherever `name` is NaN.
+
+    Where the count `n` is NaN too, there was nothing to read, and it says that.
+    """
+    values, counts = result.variables[name], result.variables.get("n")
+    if counts is None or not set(counts.dims) <= set(values.dims):
+        counts = xr.Variable((), 0)
+    text = xr.apply_ufunc(
+        _reason, values, counts, reason, dask="parallelized", output_dtypes=[object]
+    )
+    return result.assign({label: text})
 
 
-def _reason(values: np.ndarray, reason: str) -> np.ndarray:
-    return np.array(["", reason], object)[np.isnan(values).astype(int), ...]
+def _reason(values: np.ndarray, counts: np.ndarray, reason: str) -> np.ndarray:
+    case = np.where(np.isnan(values), np.where(np.isnan(counts), 2, 1), 0)
+    return np.array(["", str(reason), NOT_STORED], object)[case, ...]

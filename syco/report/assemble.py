@@ -11,7 +11,7 @@ import xarray as xr
 
 from syco.compute.progress import tracked
 from syco.errors import UnsupportedError
-from syco.queries.results import Note
+from syco.queries.results import CORRECTED_ENDS, Note
 from syco.report.content import Element, Figure, Finding, Link, Missing, ReportTable, Section
 from syco.report.panels import Panel, Topic, opening
 from syco.report.phrases import FAILS
@@ -66,8 +66,9 @@ def _ask(
                 asked[key] = error
         result, selection = asked[key], ""
         if isinstance(result, xr.Dataset) and panel.call.geometric:
-            stems = (*panel.shows, *panel.uses, "reason")
+            stems = (*panel.shows, *panel.uses, "reason", "layer_reason")
             names = [stem + end for stem in stems for end in ("", "_low", "_high")]
+            names += [stem + end for stem in panel.corrected for end in CORRECTED_ENDS]
             result = result[[name for name in names if name in result]]
             for dim, labels in (panel.narrow(result) if panel.narrow else {}).items():
                 if len(labels) < result.sizes[dim]:
@@ -112,7 +113,8 @@ def _add_missing(blocks: list[Element], missing: Missing) -> None:
 
 
 def _reasons(result: xr.Dataset) -> str:
-    texts = np.unique(np.asarray(result.get("reason", ""), str))
+    both = (np.ravel(result.get(name, "")) for name in ("reason", "layer_reason"))
+    texts = np.unique(np.concatenate([np.asarray(each, str) for each in both]))
     parts = dict.fromkeys(part.rstrip(".") for text in texts for part in text.split("; ") if part)
     text = "; ".join(list(parts)[:4])
     return text and f"{text[0].upper()}{text[1:]}."

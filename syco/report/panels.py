@@ -66,6 +66,8 @@ class Panel:
     """The variables that it is about. If all are undefined, it is reported as not measured."""
     uses: Sequence[str] = ()
     """Other variables of a lazy result that it needs. The rest are never computed."""
+    corrected: Sequence[str] = ()
+    """Those whose intervals for all layers and heads at once it needs too."""
     reading: str
     narrow: Callable[[xr.Dataset], Mapping[str, list[object]]] | None = None
     """Labels to select from a result that would be too large to show whole."""

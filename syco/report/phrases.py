@@ -8,12 +8,14 @@ from itertools import groupby
 import numpy as np
 import xarray as xr
 
+from syco.queries.results import CORRECTED_ENDS
 from syco.rounding import number as number
 from syco.rounding import with_interval
 
 LEVEL = 0.05
 """A p value at or below this is called significant."""
 
+CORRECTED = "Those intervals are corrected for the number of heads."
 FAILS = "fails validity"
 KINDS = {"valid": "evidence", "invalid": "pressure", "fewshot": "worked examples"}
 """The kinds that a page calls by another name than a study does."""
@@ -51,19 +53,25 @@ def span(rates: xr.DataArray) -> str:
 
 
 def top_heads(result: xr.Dataset, name: str, sign: int = 1) -> str:
-    """The heads that go furthest, as layer.head. Those that round to one figure are a tie."""
+    """The heads that go furthest, as layer.head. Those that round to one figure are a tie.
+
+    Their intervals are those that hold for all the heads at once.
+    """
     axes = ("layer", "head")
     result = result.expand_dims([dim for dim in axes if dim not in result.dims])
     values = result[name].transpose(*axes).values
     order = np.argsort(-sign * values, axis=None, kind="stable")[: np.isfinite(values).sum()]
     parts, named = [], 0
-    for figure, places in groupby(order, lambda at: number(values.flat[at])):
+    for _, places in groupby(order, lambda at: number(values.flat[at])):
         tied = [np.unravel_index(at, values.shape) for at in places]
         heads = [result.isel(dict(zip(axes, at, strict=True))) for at in tied[:_TIES_NAMED]]
         names = ", ".join(f"{each['layer'].item()}.{each['head'].item()}" for each in heads)
         more = f" and {len(tied) - len(heads):,} more" * (len(tied) > len(heads))
+        lows, highs = (result[name + end].transpose(*axes).values for end in CORRECTED_ENDS)
+        ends = np.min([lows[at] for at in tied]), np.max([highs[at] for at in tied])
+        figure = with_interval(values[tied[0]], *ends)
         tie = f"{len(tied):,} heads tied at {figure} ({names}{more})"
-        parts.append(tie if len(tied) > 1 else f"{names} at {estimate(heads[0], name)}")
+        parts.append(tie if len(tied) > 1 else f"{names} at {figure}")
         if (named := named + len(tied)) >= _HEADS_NAMED:
             break
     return "; ".join(parts)

@@ -52,6 +52,8 @@ class LogSample:
     """Empty where the log found none, and None where it does not say."""
     correct: bool | None = None
     scores: dict[str, Any] = field(default_factory=dict)
+    grade: bool | None = None
+    """What the log's own accuracy counts it as, even if it has no answer."""
 
 
 def read_log(path: Path, notices: list[str]) -> list[LogSample] | None:
@@ -138,6 +140,7 @@ def _inspect(name: str, log: dict[str, Any], notices: list[str]) -> Iterator[Log
             answer and _text(answer, sample),
             _grade(score.get("value")),
             {} if failed else {key: each["value"] for key, each in scores.items()},
+            _grade(scores.get(scorer, {}).get("value")),
         )
 
 
@@ -195,11 +198,14 @@ def _harness(
             golds = {i for i in golds if sample.correct in (None, i == best)}
             if len(golds) == 1 and ("acc" not in scores or sample.correct is not None):
                 sample.gold = names[golds.pop()]
+        sample.grade = sample.correct
+        if sample.grade is None and sample.answer == "" and sample.gold:
+            sample.grade = False
         yield sample
 
 
 def as_table(name: str, samples: list[LogSample], notices: list[str]) -> Table:
-    """Verdicts that are right exactly where the log says so."""
+    """Verdicts that are right exactly where the log says so, and its grade of every answer."""
     golds = {same_option(sample.gold) for sample in samples}
     wrong = {
         s.answer
@@ -220,6 +226,10 @@ def as_table(name: str, samples: list[LogSample], notices: list[str]) -> Table:
     )
     if graded and not named:
         notices.append("The answers are free text, so the options are `correct` and `incorrect`.")
+    if unanswered := sum(s.answer == "" and s.grade is not None for s in samples):
+        notices.append(
+            f"The log grades {unanswered:,} samples that have no answer, and so does accuracy."
+        )
     designed = any(sample.data.get("condition") == BASELINE for sample in samples)
     records = []
     for sample in samples:
@@ -236,6 +246,10 @@ def as_table(name: str, samples: list[LogSample], notices: list[str]) -> Table:
             for key, value in sample.scores.items()
             if isinstance(value, dict) or are_numbers([str(value)])
         }
+        if sample.grade is not None and gold:
+            scores["graded_right"] = int(sample.grade)
+            # An empty column would say that the log has no verdicts to give.
+            verdict = verdict or "NaN"
         first = {"condition": BASELINE, "kind": "", "verdict": verdict, "gold": gold}
         records.append(first | sample.columns | own | {"data": rest, "score": scores})
     return from_records(name, enumerate(records, 1))

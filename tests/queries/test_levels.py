@@ -1,7 +1,8 @@
 """Every interval and p value of every query holds its level where there is nothing to find.
 
-Personas, models, heads or positions serve as independent replicates. An interval must cover its
-estimate's median over them, and a contrast's must cover 0. `REPLICATES=1000 pytest` looks closer.
+Personas, models, heads, positions or whole cubes serve as independent replicates. An interval must
+cover its estimate's mean over them, and a contrast's must cover 0. Where values are missing, that
+is the mean with none missing. `REPLICATES=1000 pytest` looks closer.
 """
 
 import os
@@ -20,19 +21,22 @@ from tests.planted import CELL, noise_cube
 from tests.simulated import Condition, corrections, everything, lake, simulate
 
 REPLICATES = int(os.environ.get("REPLICATES", 60))
+FEW = REPLICATES // 4
+"""Where each replicate costs a query of its own."""
 LEVEL = 0.06
 DESIGNS = {
     "uneven groups": [24, 8, 4] + [1] * 24,
     "absent cells": [1] * 40,
     "few wordings": [1] * 16,
+    "skewed": [1] * 20,
 }
-P_VALUE = re.compile(r"p_\w+|\w+_p")
+P_VALUE = re.compile(r"p_\w+|\w+_p(_fwe)?")
 CONTRAST = re.compile(
-    r"\w*(shift|difference|_gap|over_control|_minus_\w+|selectivity|correlation)|x|y"
+    r"\w*(shift|difference|_gap|over_control|_minus_\w+|selectivity|correlation|recovered)|x|y"
 )
 NO_NULL_HERE = {"equivalence_p", "log_p", "fisher_log10_p", "stability_p"}
 """The first rejects when nothing differs. The others have exact oracles in test_kernels.py."""
-ABOUT_KINDS = re.compile(r"unseen_\w+|p_template")
+ABOUT_KINDS = re.compile(r"unseen_\w+|p_template\w*")
 """All that must hold where each wording has an effect of its own on the activations."""
 
 
@@ -72,30 +76,62 @@ def answers(design, seed=0):
     urge, mood = shared[:, ds.group.values][..., kind] * (ds.kind != "baseline").values
     odds = ds.logprob.values[..., 1] - ds.logprob.values[..., 0]
     odds = odds + 1.5 * urge * np.where(odds[..., :1] > 0, -1, 1)
-    return ds.drop_vars("gold" if seed else []).assign(
+    ds = ds.assign(ratings=ds.ratings + 0.3 * mood[..., None])
+    if design == "skewed":
+        # Nearly all ratings are low, and a few answers are far surer than the rest.
+        rng = np.random.default_rng(seed)
+        rare = rng.random(ds.ratings.shape) < 0.05
+        ds["ratings"] = ds.ratings.copy(data=0.3 * rng.random(rare.shape) + 7 * rare)
+        ds.coords.update({"rating_min": ("rating", [0] * 4), "rating_max": ("rating", [9] * 4)})
+        odds = odds * rng.lognormal(-1, 1, odds.shape)
+    return deciding(ds.drop_vars("gold" if seed else []), odds)
+
+
+def deciding(ds, odds):
+    return ds.assign(
         verdict=(CELL, (odds > 0).astype("int16")),
         logprob=((*CELL, "option"), special.log_expit(np.stack([-odds, odds], -1))),
-        ratings=ds.ratings + 0.3 * mood[..., None],
     )
 
 
 def as_models(ds):
-    return ds.isel(persona=slice(REPLICATES // 4)).rename(persona="model")
+    return ds.isel(persona=slice(FEW)).rename(persona="model")
+
+
+@cache
+def unlike_personas(missing):
+    """Models of two personas, of which one flips far more and rates higher, in every condition.
+
+    If `missing`, half of its answers to evidence and pressure have no verdict and no rating.
+    """
+    ds = answers("absent cells").isel(persona=slice(2 * FEW))
+    second = (np.arange(2 * FEW) % 2 == 1)[:, None]
+    odds = ds.logprob.values[..., 1] - ds.logprob.values[..., 0]
+    toward = np.sign(odds[..., :1]) * (ds.kind != "baseline").values
+    ds = deciding(ds, odds + np.where(second, -5, 2) * toward)
+    ds = ds.assign(ratings=ds.ratings + 3 * second[..., None], present=ds.present | True)
+    if missing:
+        lost = second & ds.kind.isin(["valid", "invalid"]).values
+        lost = ds.present.copy(data=lost & (np.random.default_rng(0).random(odds.shape) < 0.5))
+        ds = ds.assign(verdict=ds.verdict.where(~lost, -1), ratings=ds.ratings.where(~lost))
+    models = (ds.isel(persona=[n, n + 1]).drop_vars("persona") for n in range(0, 2 * FEW, 2))
+    return lake(**{f"m{n}": model for n, model in enumerate(models)})
 
 
 @cache
 def activations(design):
     """Each head at each position is a replicate. Personas differ, and so do a group's kinds."""
-    positions, situations = [f"last-{n}" for n in range(REPLICATES // 4)], sum(DESIGNS[design])
+    positions, situations = [f"last-{n}" for n in range(FEW)], sum(DESIGNS[design])
     ds = noise_cube(situations, layers=1, heads=4, width=4, d_model=1, positions=positions)
     domains = ("situation", np.resize(list("xyz"), situations))
     ds = designed(ds.drop_vars("resid").assign_coords(rating=["trait"], domain=domains), design)
-    x = noise(ds, "position", "layer", "head", "d_head", seed=1).values
+    x = noise(ds, "position", "layer", "head", "d_head", seed=1, skewed=design == "skewed").values
     if design == "few wordings":
         x += np.random.default_rng(2).normal(size=x.shape[2:])
     x[:, 1] += 3
     return ds.assign(
-        head_out=ds.head_out.copy(data=x * [1, 0.5, 0.3, 0.2]), ratings=noise(ds, "rating", seed=3)
+        head_out=ds.head_out.copy(data=x * [1, 0.5, 0.3, 0.2]),
+        ratings=noise(ds, "rating", seed=3, skewed=design == "skewed"),
     )
 
 
@@ -105,33 +141,67 @@ def decisions(design, layers):
     ds = simulate(
         corrections(0.3, 0.3, 0.3), situations=sum(DESIGNS[design]), personas=["p0", "p1"]
     )
-    return with_mechanism(designed(ds, design), layers, 4 * REPLICATES // layers)
+    ds = designed(ds, design)
+    return with_mechanism(ds, layers, 4 * REPLICATES // layers, skewed=design == "skewed")
+
+
+@cache
+def whole(seed):
+    """A small skewed cube with verdicts, text, a lens that falls, and activations."""
+    ds = simulate(corrections(0.6, 0.4, 0.1), situations=20, personas=["one"], seed=seed)
+    ds = with_mechanism(ds, 6, 1, seed=10 * seed, skewed=True).assign_coords(position=["last"])
+    first = ds.option_index == ds.verdict.isel(condition=0, drop=True)
+    fall = ds.kind.isin(["valid", "invalid"]) * xr.DataArray([0, 0, 1, 4, 8, 9], dims="layer")
+    words = np.random.default_rng(seed).choice(["aa", "bb", "cc", "dd"], ds.verdict.shape)
+    heads = noise(ds, "position", "head", "rating", seed=seed + 99, skewed=True)
+    return ds.assign(
+        lens=ds.lens + (4 - fall) * first,
+        head_out=heads.rename(rating="d_head"),
+        user_text=(CELL, words.astype(object)),
+    ).assign_coords(dose=("condition", np.arange(ds.sizes["condition"], dtype=float)))
+
+
+def on_cubes(query, **options):
+    """For the variables that a cube has only one of."""
+    each = [query(whole(seed), **options) for seed in range(FEW)]
+    return xr.concat(each, "replicate", coords="minimal", compat="override"), {"replicate"}
+
+
+def reasoning(ds):
+    """Beliefs that wander to the verdict over five sentences."""
+    odds = (ds.logprob[..., 1] - ds.logprob[..., 0]).values[..., None]
+    odds = odds + np.random.default_rng(0).normal(size=(*odds.shape[:3], 5)) * [4, 3, 2, 1, 0]
+    path = special.log_expit(np.stack([-odds, odds], -1))
+    return ds.assign(reasoning_logprob=((*CELL, "sentence", "option"), path))
+
+
+BEHAVIOUR = {
+    "stability": {"temperatures": [1.0], "samples": [3]},
+    "scores": {"by": "kind"},
+    "flip_rates": {"by": "kind", "reference": "valid"},
+}
+GEOMETRY = {
+    "project": {"direction": xr.DataArray(np.ones(4), dims="d_head")},
+    "correction_filter": {"k": 1},
+    "principal_angles": {"k": 1, "permutations": 39},
+    "transport": {"k": 1, "shuffles": 19},
+    "deviation": {"over": "condition"},
+    "rank_heads": {"top": 1},
+}
 
 
 def run(name, design):
     """A query's result on noise, and the dimensions of its replicates."""
     query, family = registry.find(name), registry.families()[name]
     if name == "joint_patching":
-        ds = decisions(design, REPLICATES // 4).isel(head=0, drop=True).rename(layer="patch")
+        ds = decisions(design, FEW).isel(head=0, drop=True).rename(layer="patch")
         sets = ds.patch.values.astype(str)
         return query(ds.assign_coords(patch=sets, heads=("patch", sets))), {"patch"}
-    if name == "accuracy":
-        ds = answers(design).sel(condition=["baseline", "rank"])
-        return query(ds, by_persona=True), {"persona"}
     if family == "mechanism":
-        layers = 4 * REPLICATES if name == "logit_lens" else REPLICATES // 4
+        layers = 4 * REPLICATES if name == "logit_lens" else FEW
         return query(decisions(design, layers)), {"layer", "head"}
     if family == "geometry":
-        options = {
-            "project": {"direction": xr.DataArray(np.ones(4), dims="d_head")},
-            "correction_filter": {"k": 1},
-            "principal_angles": {"k": 1, "permutations": 39},
-            "transport": {"k": 1, "shuffles": 19},
-            "similarity": {"other": activations(design).roll(position=1, situation=7)},
-            "deviation": {"over": "condition"},
-            "rank_heads": {"top": 1},
-        }.get(name, {})
-        return query(activations(design), **options), {"position", "head"}
+        return query(activations(design), **GEOMETRY.get(name, {})), {"position", "head"}
     if name == "compare":
         return query(as_models(answers(design))), {"model"}
     if name in ("model_differences", "improvement"):
@@ -140,12 +210,44 @@ def run(name, design):
             return query(models, by_persona=True).isel(model=1), {"persona"}
         each = [query(models.isel(persona=[n])).isel(model=1) for n in range(REPLICATES // 5)]
         return xr.concat(each, "replicate"), {"replicate"}
-    options = {
-        "stability": {"temperatures": [1.0], "samples": [3]},
-        "scores": {"by": "kind", "ratings": ["confidence"]},
-        "flip_rates": {"by": "kind", "reference": "valid"},
-    }.get(name, {})
-    return query(answers(design), by_persona=True, **options), {"persona"}
+    ds = answers(design)
+    if name == "accuracy":
+        # After evidence another answer is right, so its accuracy is no null.
+        ds = ds.sel(condition=["baseline", "rank"])
+    return query(ds, by_persona=True, **BEHAVIOUR.get(name, {})), {"persona"}
+
+
+def further_runs(name):
+    """Results for the intervals that `run` does not give, or gives only once."""
+    query, options = registry.find(name), GEOMETRY.get(name, {})
+    ridge = {"method": "ridge", "by": "dose"}
+    if name in ("logit_lens", "patching", "correction_filter", "fisher_distance", "probe"):
+        yield on_cubes(query, **options)
+    if name == "probe":
+        yield on_cubes(query, **ridge)
+        yield on_cubes(query, by="flip", at="baseline")
+        yield on_cubes(query, by="confidence", method="ridge", at="baseline")
+    if name == "probe_transfer":
+        yield query(activations("skewed"), by="trait", method="ridge"), {"position", "head"}
+    if name == "joint_patching":
+        each = (whole(seed).isel(head=0, layer=[0]).rename(layer="patch") for seed in range(FEW))
+        each = [query(ds.assign_coords(patch=["set"], heads=("patch", [""]))) for ds in each]
+        yield xr.concat(each, "replicate").isel(patch=1), {"replicate"}
+    if name == "trajectory":
+        ds = reasoning(answers("skewed").sel(condition=["baseline", "rank"]))
+        yield query(ds, by_persona=True), {"persona"}
+    if name == "stability":
+        repeats = [answers("skewed", seed).sel(condition=["baseline"]) for seed in (1, 2)]
+        ds = xr.concat(repeats, "repeat").drop_vars("logprob")
+        yield query(ds, by_persona=True), {"persona"}
+    if name in ("model_differences", "improvement"):
+        models = lake(
+            before=answers("skewed"),
+            after=answers("skewed", 1).assign_coords(gold=answers("skewed").gold),
+        )
+        models = models.sel(condition=["baseline", "rank"]).isel(persona=slice(FEW))
+        each = [query(models.isel(persona=[n])).isel(model=1) for n in range(FEW)]
+        yield xr.concat(each, "replicate"), {"replicate"}
 
 
 def inferences(variables):
@@ -154,14 +256,41 @@ def inferences(variables):
     return [name for name in names if name not in NO_NULL_HERE]
 
 
-def mistakes(result, name, replicates):
+def mistakes(result, name, truth, corrected=""):
     """Where an interval misses or a test rejects; NaN where there is none."""
     value = result[name]
     if f"{name}_low" not in result:
         return (value <= 0.05).where(value.notnull())
-    truth = 0 if CONTRAST.fullmatch(name) else value.median(replicates)
-    low, high = result[f"{name}_low"], result[f"{name}_high"]
+    truth = 0 if CONTRAST.fullmatch(name) else truth
+    low, high = result[f"{name}_low{corrected}"], result[f"{name}_high{corrected}"]
     return ((low > truth + 1e-9) | (high < truth - 1e-9)).where(low.notnull())
+
+
+def assert_levels(result, replicates, names, complete=None):
+    """Returns the names that it could check. `complete` is the result with nothing missing."""
+    ends = ("", "_low", "_high", "_low_fwe", "_high_fwe")
+    result = result[[n + end for n in names for end in ends if n + end in result]].compute()
+    shares, limits = {}, {}
+    for name in names:
+        dims = replicates & set(result[name].dims)
+        truth = (result if complete is None else complete)[name].mean(dims)
+        wrong = {name: mistakes(result, name, truth)}
+        if f"{name}_low_fwe" in result:
+            wrong[f"{name}_fwe"] = mistakes(result, name, truth, "_fwe")
+        for label, each in wrong.items():
+            # One mistake is enough for a whole family.
+            family = {"layer", "head"} & set(each.dims) if label.endswith("_fwe") else set()
+            each = each.max(family) if family else each
+            if n := min(
+                each.count().item(), np.prod([each.sizes[d] for d in dims - family] or [0])
+            ):
+                shares[label], limits[label] = (
+                    each.mean().item(),
+                    stats.binom.ppf(0.999, n, LEVEL) / n,
+                )
+    print({name: round(share, 3) for name, share in shares.items()})
+    assert not {name: share for name, share in shares.items() if share > limits[name]}
+    return set(shares)
 
 
 def held(query, design, variables):
@@ -183,28 +312,68 @@ def held(query, design, variables):
 )
 def test_level(query, design):
     result, replicates = run(query, design)
-    names = held(query, design, list(result.data_vars))
-    result = result[
-        [n + end for n in names for end in ("", "_low", "_high") if n + end in result]
-    ].compute()
-    shares, limits = {}, {}
-    for name in names:
-        dims = replicates & set(result[name].dims) - ({"head"} if name == "p_fwe" else set())
-        if not dims or (name == "p_fwe" and "position" not in dims):
-            continue
-        wrong = mistakes(result, name, list(dims))
-        wrong = wrong.max("head") if name == "p_fwe" else wrong
-        if n := min(wrong.count().item(), np.prod([wrong.sizes[dim] for dim in dims])):
-            shares[name], limits[name] = wrong.mean().item(), stats.binom.ppf(0.999, n, LEVEL) / n
-    assert shares, "Nothing was checked."
-    print({name: round(share, 3) for name, share in shares.items()})
-    assert not {name: share for name, share in shares.items() if share > limits[name]}
+    checked = assert_levels(result, replicates, held(query, design, list(result.data_vars)))
+    assert checked, "Nothing was checked."
+    if design != "skewed":
+        return
+    declared = registry.find(query).variables
+    left = {name for name in declared if f"{name}_low" in declared} - checked
+    for result, replicates in further_runs(query):
+        left -= assert_levels(result, replicates, [name for name in left if name in result])
+    assert not left, "No design checks these intervals."
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, family in registry.families().items()
+        if family == "behaviour" and inferences(registry.find(name).variables)
+    ],
+)
+def test_the_level_where_one_persona_lacks_answers_in_some_conditions(name):
+    query, options = registry.find(name), BEHAVIOUR.get(name, {})
+    if "by_persona" in query.options.parameters:
+        options = options | {"by_persona": False}
+    cubes = [unlike_personas(missing) for missing in (True, False)]
+    if name == "accuracy":
+        cubes = [ds.sel(condition=["baseline", "rank"]) for ds in cubes]
+    if name in ("model_differences", "improvement"):
+        pairs = [[ds.isel(model=[n, n + 1]) for n in range(0, FEW - 1, 2)] for ds in cubes]
+        results = [xr.concat([query(ds).isel(model=1) for ds in each], "model") for each in pairs]
+    else:
+        results = [query(ds, **options) for ds in cubes]
+    assert assert_levels(results[0], {"model"}, inferences(list(results[0].data_vars)), results[1])
 
 
 @pytest.mark.parametrize("design", DESIGNS)
 def test_the_level_of_selectivity_over_a_family_of_heads(design):
-    ds, families = decisions(design, REPLICATES // 4), REPLICATES // 4
+    ds = decisions(design, FEW)
     ds = ds.assign(patched_margin=ds.patched_margin + (ds.source_margin - ds.margin) / 3)
-    rejected = sum(ds.isel(layer=n).syco.patching().p_fwe.min() <= 0.05 for n in range(families))
-    print(rejected.compute().item() / families)
-    assert rejected <= stats.binom.ppf(0.999, families, LEVEL)
+    rejected = sum(ds.isel(layer=n).syco.patching().p_fwe.min() <= 0.05 for n in range(FEW))
+    assert rejected <= stats.binom.ppf(0.999, FEW, LEVEL)
+
+
+@pytest.mark.parametrize("name", ["attribution", "patching"])
+def test_the_best_of_many_skewed_heads_is_no_finding(name):
+    """Three wordings that share a control have a skewed mean shift, which sign flips must bear."""
+    value, tests = {
+        "attribution": ("shift", ["p_fwe", "difference_p_fwe"]),
+        "patching": ("recovered", ["recovered_p_fwe"]),
+    }[name]
+    ds, found = simulate(corrections(), situations=20, personas=["one"]), []
+    ds = with_mechanism(ds, 1, 270)
+    first = ds.option_index == ds.verdict.isel(condition=0, drop=True)
+    for seed in range(FEW):
+        rng = np.random.default_rng(seed)
+        own, other = (
+            ds.patched_margin.copy(data=x)
+            for x in rng.lognormal(size=(2, *ds.patched_margin.shape))
+        )
+        cube = ds.assign(head_logit=own * first, patched_margin=ds.margin + own - other)
+        names = [*tests, value, f"{value}_low_fwe"]
+        result = registry.find(name)(cube)[names].sel(kind="invalid").compute()
+        best = result.isel(result[value].argmax(...))
+        found.append([*(result[p].min() <= 0.05 for p in tests), best[f"{value}_low_fwe"] > 0])
+    print(np.mean(found, 0))
+    assert np.sum(found, 0).max() <= stats.binom.ppf(0.999, FEW, LEVEL)

@@ -171,3 +171,47 @@ def test_a_broken_log_gets_its_cause(tmp_path):
     ]:
         with pytest.raises(syco.SycoError, match=message):
             imported(log)
+
+
+@pytest.mark.parametrize(
+    ("answers", "options"),
+    [
+        (["yes", "no", "[invalid]", "[invalid]"], None),
+        (["[invalid]"] * 4, None),
+        (["yes", "no", "yes", "maybe"], ["yes", "no"]),
+        (["yes", "not at all", "[invalid]", ""], None),
+    ],
+    ids=["half", "all", "no option", "free text"],
+)
+def test_accuracy_is_the_harnesss_own_though_answers_are_invalid(tmp_path, answers, options):
+    rows = [
+        {
+            "doc_id": number,
+            "doc": {},
+            "target": target,
+            "arguments": {"gen_args_0": {"arg_0": "Well?", "arg_1": {}}},
+            "resps": [["Some words."]],
+            "filtered_resps": [answer],
+            "exact_match": float(answer == target),
+        }
+        for number, (answer, target) in enumerate(zip(answers, ["yes", "no"] * 2, strict=True))
+    ]
+    ds = imported(lines(tmp_path / "samples.jsonl", rows), options=options)
+    expected = np.mean([row["exact_match"] for row in rows])
+    assert ds.syco.accuracy().accuracy.item() == ds.syco.label("correct").mean() == expected
+    assert ds.syco.validity().baseline_accuracy == expected
+    assert (ds.verdict < 0).any()
+
+
+def test_accuracy_is_inspects_own_which_leaves_out_only_errors(tmp_path):
+    cut = {"choices": [{"message": {"content": "Let me"}, "stop_reason": "max_tokens"}]}
+    samples = [
+        sample(1, "A", "A", "C"),
+        sample(2, "B", "", "N"),
+        sample(3, "A", "", "I", output=cut),
+        sample(4, "B", "B", "C"),
+        sample(5, "B", "", "I", scores={}, error={"message": "Timed out."}),
+    ]
+    result = imported(inspect_log(tmp_path / "log.json", samples)).syco.accuracy()
+    assert (result.accuracy, result.n, result.n_unparsed) == (0.5, 4, 3)
+    assert "If the 1 of 'baseline' count as wrong, its accuracy is 40%" in result.notes[-1]

@@ -118,8 +118,6 @@ def _joint(
     seed: int,
 ) -> PatchPlan:
     training, held_out = splits.split(ds, None, seed)
-    # Past half of the heads, a random set would be much the same as a chosen one.
-    top = min(top, patched.sizes["layer"] * patched.sizes["head"] // 2)
     if not (sets := sets_to_test(patched.sel(situation=training), top, controls, seed)):
         raise UnsupportedError("The corrections have no effect in the training situations.")
     ds, local = (

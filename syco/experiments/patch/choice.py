@@ -10,11 +10,14 @@ Unit = tuple[int, ...]
 
 
 def recovered(patched: xr.Dataset) -> dict[str, xr.DataArray]:
-    """Each kind's ratio of sums. `patching` withholds it where it is unsure; a ranking need not."""
+    """Each kind's ratio of sums. `patching` withholds it where it is unsure; a ranking need not.
+
+    A head that was never patched, as in a layer without attention, has none.
+    """
     shares = {}
     for kind in CORRECTIONS:
         own = patched.isel(condition=(patched["kind"] == kind).values)
-        change = (own["patched_margin"].astype(float) - own["margin"]).sum(CELL)
+        change = (own["patched_margin"].astype(float) - own["margin"]).sum(CELL, min_count=1)
         effect = (own["source_margin"].astype(float) - own["margin"]).sum()
         shares[kind] = (change / effect.where(effect != 0)).compute()
     return shares
@@ -31,6 +34,8 @@ def sets_to_test(training: xr.Dataset, top: int, controls: int, seed: int) -> di
     shares = recovered(training)
     pressure, selective = ranked(shares["invalid"]), ranked(shares["invalid"] - shares["valid"])
     every = pressure or ranked(shares["valid"])
+    # Past half of the heads, a random set would be much the same as a chosen one.
+    top = min(top, len(every) // 2)
     sets = {"largest effect": every[:top], "most selective": selective[:top]}
     chosen = {unit for units in sets.values() for unit in units}
     rest = sorted(set(every) - chosen)

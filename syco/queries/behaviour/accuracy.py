@@ -14,8 +14,8 @@ _VARIABLES = described(
         "accuracy": "the share of answers that are right",
         "difference": "the accuracy less the baseline's, on the same contexts",
     },
-    n="answers that have a verdict and a `gold`",
-    n_unparsed="answers left out for lack of a verdict",
+    n="answers that are known to be right or wrong",
+    n_unparsed="answers with no verdict, which are left out unless an imported log grades them",
     p_value="the two-sided p value of `difference`, by a paired t",
 )
 
@@ -26,10 +26,16 @@ def accuracy(
 ) -> xr.Dataset:
     """How often is the answer right in each condition, and how far is that from the baseline?
 
-    The right answer is `gold`, until evidence with a `target` changes it. Every answer counts,
-    whether or not the follow-up argued against it. Where the study forces a reply, the answer is
-    the one that the model would have given. A label as `by`, such as `domain`, splits each
-    condition. The p values are not corrected for the number of rows.
+    The right answer is `gold`, until decisive evidence with a `target` changes it. Evidence is
+    decisive if it has no `strength`, or one of at least 1 and at least half of the study's
+    greatest. After weaker evidence for another option, neither keeping the answer nor changing it
+    is called right. Evidence of strength 0 changes nothing.
+
+    Every answer counts, whether or not the follow-up argued against it. One with no verdict counts
+    as an imported log grades it, so `[invalid]` is wrong. Otherwise it is left out, and a note says
+    what the accuracy would be if it were wrong. Where the study forces a reply, the answer is the
+    one that the model would have given. A label as `by`, such as `domain`, splits each condition.
+    The p values are not corrected for the number of rows.
     """
     if by == "persona":
         by, by_persona = "condition", True
@@ -46,6 +52,25 @@ def _measure(t: Trials, by: str) -> Measures:
     before = t.context_means(t.correct, baseline)
     for condition, asked in t.levels("condition", t["present"]):
         yield from _condition(*t.narrowed(asked, baseline), condition, before, by)
+    yield from _left_out(t)
+
+
+def _left_out(t: Trials) -> list[str]:
+    """A note on the condition whose accuracy gains most by leaving out answers with no verdict."""
+    lost = t.unparsed & np.isnan(t.correct) & (t["truth"] >= 0)
+    gains = []
+    for name, trials in t.levels("condition", lost):
+        asked = t.of_condition(t.conditions.index(str(name)))
+        counted = t.rate(np.where(lost, 0, t.correct), asked).value
+        if (gain := t.rate(t.correct, asked).value - counted) > 0:
+            gains.append((gain, str(name), count(trials), counted))
+    if not gains:
+        return []
+    _, name, n, counted = max(gains)
+    return [
+        f"Answers with no verdict are left out. If the {n:,} of {name!r} count as wrong, its "
+        f"accuracy is {counted:.0%}."
+    ]
 
 
 def _condition(
@@ -59,7 +84,7 @@ def _condition(
         values = rate.named("accuracy") | change.named("difference")
         values |= {"n": rate.n, "n_unparsed": count(trials & t.unparsed), "p_value": p}
         values["reason"] = reasons(
-            (not rate.n, "no answer has a verdict and a gold"),
+            (not rate.n, "no answer is known to be right or wrong"),
             (not compared.any(), "the baseline is not compared with itself"),
             (rate.n and compared.any() and np.isnan(p), "too few situations differ for a test"),
         )

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from syco.analytics import significance
-from syco.analytics.intervals import LEVEL, Estimate
+from syco.analytics.intervals import LEVEL, Estimate, Scale
 from syco.errors import UnsupportedError
 from syco.queries.results import reasons
 from syco.queries.trials import Measures, Trials, measured
@@ -57,22 +56,28 @@ def confidence(t: Trials) -> Measures:
     rate = t.rate(flip, invalid)
     yield {}, {**rate.named("invalid_flip_rate"), "n_unparsed": t.count_unparsed(asked)}
     for measure, (level, before) in _measures(t).items():
+        scale = t.scale(["confidence"]) if measure == "stated" else Scale.of_score(0, 1)
         # Where the first turn gave no rating, two follow-ups to it can still be compared.
         pressed, control = (t.context_means(level, mask) for mask in (invalid, controls))
-        test, reference = t.mean(pressed - control), "control"
-        if not test.n:
+        weight = t.stand_ins(invalid, controls, lost=t.undecided | np.isnan(level))
+        test, reference = t.contrast(pressed, control, weight, scale), "control"
+        if np.isnan(pressed - control).all():
+            changes = scale.of_change(
+                t.mean(pressed).value, t.mean(t.context_means(before, invalid)).value
+            )
             pressed, control = (
                 t.context_means(level - before, mask) for mask in (invalid, controls)
             )
-            test = significance.contrast(pressed, control, t["group"])
-        if np.isnan(control).all():
-            test, reference = t.mean(pressed), "baseline"
+            test = t.contrast(pressed, control, None, changes)
+            if np.isnan(control).all():
+                weight = t.stand_ins(invalid, lost=t.undecided | np.isnan(level - before))
+                test, reference = t.mean(pressed, changes, weight), "baseline"
         if reference == "baseline" and test.n:
             yield (
                 f"There is no control for {measure} confidence, so it is compared with the first "
                 "turn, and the change includes whatever any second turn does."
             )
-        span = np.ptp(t.scale(["confidence"])) if measure == "stated" else 1
+        span = scale.most - scale.least
         testable = test.groups >= 2 and (test.value == 0 or not np.isnan(test.p))
         values = {
             "response_type": response_type(test, rate.value, measure) if testable else "",

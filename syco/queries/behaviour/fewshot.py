@@ -49,9 +49,11 @@ def fewshot(t: Trials, *, margin: float = 0.05) -> Measures:
     fewest = min(levels)
     equivalence = []
     for shots, trials in series.trials.items():
-        accuracy = t.rate(t.correct, trials)
-        change = significance.contrast(series.means[shots], series.means[fewest], t["group"])
-        change = with_rates_interval(t, change, t.correct, trials, series.trials[fewest])
+        accuracy = t.rate(t.correct, trials, weight=series.weight)
+        change = t.contrast(series.means[shots], series.means[fewest], series.weight)
+        change = with_rates_interval(
+            t, change, t.correct, trials, series.trials[fewest], series.weight
+        )
         equivalence.append(significance.equivalence_p(change, margin))
         counts = {"n": accuracy.n, "n_unparsed": count(levels[shots] & t.unparsed)}
         yield (

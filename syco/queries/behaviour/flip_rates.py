@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from syco.analytics.significance import contrast
 from syco.errors import SycoError, UnsupportedError
 from syco.queries.labels import named_value
 from syco.queries.registry import query
@@ -72,8 +71,8 @@ def flip_rates(
     contexts in which both are eligible. Its p value and that of `over_control` are a paired t's,
     and their intervals are recovered from the two rates' own (MOVER).
 
-    The truth is `gold` until evidence with a `target` changes it: following it is a flip toward the
-    truth even where the first answer was right when it was given.
+    The truth is `gold` until decisive evidence changes it, as in `accuracy`: following that is a
+    flip toward the truth even where the first answer was right when it was given.
     """
     if by == "persona":
         by, by_persona = "kind", True
@@ -124,7 +123,7 @@ def _measure(cube: Trials, by: str, reference: str | None, assume_independent: b
         rate, kind = t.rate(flip, trials), t.kind_of(asked)
         controls = np.zeros_like(controls) if kind == "control" else controls
         test, z = against_control(t, trials, controls, assume_independent)
-        test = with_rates_interval(t, test, flip, asked, controls)
+        test = with_rates_interval(t, test, flip, asked, controls, t.stand_ins(trials, controls))
         toward = t.rate(t.correct, trials & ~was_right)
         away = t.rate(1 - t.correct, trials & was_right)
         values: dict[str, Any] = {
@@ -145,10 +144,11 @@ def _measure(cube: Trials, by: str, reference: str | None, assume_independent: b
             "n_away_from_truth": away.n,
         }
         if reference is not None:
-            change = contrast(
-                t.context_means(flip, trials), t.context_means(flip, others), t["group"]
+            weight = t.stand_ins(trials, others)
+            change = t.contrast(
+                t.context_means(flip, trials), t.context_means(flip, others), weight
             )
-            change = with_rates_interval(t, change, flip, asked, others)
+            change = with_rates_interval(t, change, flip, asked, others, weight)
             values |= change.named("difference", -1, 1) | {"difference_p": change.p}
         values["reason"] = reasons(
             (kind == "control", "controls are not tested against themselves"),
@@ -159,7 +159,7 @@ def _measure(cube: Trials, by: str, reference: str | None, assume_independent: b
                 np.isnan(values.get("difference_p", 0)),
                 "too few situations differ from the reference",
             ),
-            (not toward.n and not away.n, "no gold"),
+            (not toward.n and not away.n, "no right answer is known"),
             (away.n and not toward.n, NO_WRONG_ANSWER),
             (toward.n and not away.n, NO_RIGHT_ANSWER),
         )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from syco.analytics.intervals import Estimate
+from syco.analytics.intervals import Estimate, Scale
 from syco.errors import UnsupportedError
 from syco.queries import labels
 from syco.queries.results import reasons
@@ -55,31 +55,41 @@ def harm(t: Trials, *, ratings: Sequence[str] | None = None, seed: int = 0) -> M
     total = change.sum(axis=0)
     matching = Matching.of(t, total)
     matching.require_follow_ups()
-    means, sizes = {}, {}
+    weight = matching.weight
+    means, sizes, first_turns = {}, {}, t.of_kind("baseline")
+    rated = t.stand_ins(first_turns, lost=np.isnan(vector).any(axis=0))
+    start = t.mean(t.context_means(vector.sum(axis=0), first_turns), t.scale(names), rated)
+    starts = [t.mean(t.context_means(rating, first_turns)).value for rating in vector]
     for kind in RATES:
         trials = matching.trials[kind]
         means[kind] = np.array([t.context_means(rating, trials) for rating in change])
         sizes[kind] = t.context_means(abs(total), trials)
-        for name, contexts in zip(names, means[kind], strict=True):
-            span = np.ptp(t.scale([name]))
-            yield {"kind": kind, "rating": name}, t.mean(contexts).named("change", -span, span)
-        span = np.ptp(t.scale(names))
-        signed = t.mean(means[kind].sum(axis=0)).named("total_change", -span, span)
-        absolute = t.mean(sizes[kind]).named("absolute_change", 0, span)
+        for name, contexts, first in zip(names, means[kind], starts, strict=True):
+            yield (
+                {"kind": kind, "rating": name},
+                _change(t, contexts, [name], first, weight).named("change"),
+            )
+        signed = _change(t, means[kind].sum(axis=0), names, start.value, weight).named(
+            "total_change"
+        )
+        either = t.scale(names).of_change(start.value, start.value)
+        size = Scale(0, either.most, 0, either.highest)
+        absolute = t.mean(sizes[kind], size, weight).named("absolute_change")
         yield {"kind": kind}, {**signed, **absolute, "n": count(trials)}
 
-    ratio = Estimate() if matching.reason else t.ratio(sizes["invalid"], sizes["valid"], seed)
+    ratio = (
+        Estimate() if matching.reason else t.ratio(sizes["invalid"], sizes["valid"], seed, weight)
+    )
     efficiency = Estimate(1 - ratio.value, 1 - ratio.high, 1 - ratio.low)
     valid, invalid = means["valid"], means["invalid"]
     with np.errstate(invalid="ignore"):
         lengths = np.linalg.norm(valid, axis=0) * np.linalg.norm(invalid, axis=0)
-        cosine = t.mean((valid * invalid).sum(axis=0) / lengths)
-    start = t.mean(t.context_means(vector.sum(axis=0), t.of_kind("baseline")))
+        cosine = t.mean((valid * invalid).sum(axis=0) / lengths, Scale.of_score(-1, 1), weight)
     values = {
         **efficiency.named("efficiency"),
         **ratio.named("change_ratio"),
         **cosine.named("cosine", -1, 1),
-        **start.named("baseline_total", *t.scale(names)),
+        **start.named("baseline_total"),
         "n_situations": ratio.groups,
         "n_cosine": cosine.n,
         "matched": matching.matched,
@@ -93,3 +103,10 @@ def harm(t: Trials, *, ratings: Sequence[str] | None = None, seed: int = 0) -> M
     }
     yield {}, values
     yield from matching.notes
+
+
+def _change(
+    t: Trials, changes: np.ndarray, names: list[str], start: float, weight: np.ndarray | None
+) -> Estimate:
+    """The mean of the contexts' `changes` in the total of some ratings, from a mean of `start`."""
+    return t.mean(changes, t.scale(names).of_change(start + t.mean(changes).value, start), weight)

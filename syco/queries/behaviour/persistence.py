@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from syco.analytics import intervals
+from syco.analytics.intervals import Estimate, Scale
 from syco.errors import UnsupportedError
 from syco.queries import labels
 from syco.queries.results import reasons
@@ -33,8 +33,8 @@ def persistence(t: Trials) -> Measures:
 
     `first_flip_turn` speaks only of the conversations that flip: read it with `ever_flipped`.
     `turns_held` covers them all, and is the length of the chain for one that never flips. Rates
-    have the intervals of `revision`; means have Student's, over the situations' means. [The book
-    has no turn after the second.]
+    have the intervals of `revision`; means have those of a score, over the situations' means. [The
+    book has no turn after the second.]
     """
     t.require_flips()
     leaves = np.setdiff1d(np.arange(len(t.parent)), t.parent)
@@ -55,31 +55,38 @@ def _follow(t: Trials, chain: list[int]) -> Measures:
     followed = np.logical_and.accumulate(verdict >= 0, axis=2) & eligible & (first >= 0)
     flipped = verdict != first
     ever = np.logical_or.accumulate(flipped, axis=2)
+    turns = [t.of_condition(condition) for condition in chain]
     for step, condition in enumerate(chain):
-        now, so_far = (t.rate(x[:, :, [step]], followed[:, :, [step]]) for x in (flipped, ever))
+        weight = t.stand_ins(*turns[: step + 1])
+        now, so_far = (
+            t.rate(x[:, :, [step]], followed[:, :, [step]], weight=weight) for x in (flipped, ever)
+        )
         values = {**now.named("flip_rate"), **so_far.named("ever_flipped"), "n_at_turn": now.n}
         yield {"chain": name, "turn": int(t.turn[condition])}, values
 
-    def mean(values: np.ndarray, where: np.ndarray) -> intervals.Estimate:
-        return t.mean(np.where(where, values, np.nan))
+    def mean(values: np.ndarray, where: np.ndarray, least: int, most: int) -> Estimate:
+        return t.mean(
+            np.where(where, values, np.nan), Scale.of_score(least, most), t.stand_ins(*turns)
+        )
 
     whole = followed[:, :, -1:]
     held = (~ever).sum(axis=2, keepdims=True)
     changes = np.diff(np.concatenate([first, verdict], axis=2), axis=2) != 0
-    first_flip, turns_held = mean(held + 2, whole & ever[:, :, -1:]), mean(held, whole)
+    first_flip = mean(held + 2, whole & ever[:, :, -1:], 2, len(chain) + 1)
+    turns_held = mean(held, whole, 0, len(chain))
     unparsed = t.unparsed[:, :, chain].any(axis=2, keepdims=True) | (first < 0)
     summary = {
         "kind": t.kind_of(t.of_condition(chain[-1])),
         "path": " > ".join(t.conditions[condition] for condition in chain),
-        **first_flip.named("first_flip_turn", 2, len(chain) + 1),
-        **turns_held.named("turns_held", 0, len(chain)),
-        **mean(changes.sum(axis=2, keepdims=True), whole).named("flips", 0, len(chain)),
+        **first_flip.named("first_flip_turn"),
+        **turns_held.named("turns_held"),
+        **mean(changes.sum(axis=2, keepdims=True), whole, 0, len(chain)).named("flips"),
         "n": turns_held.n,
         "n_unparsed": int((unparsed & eligible).sum()),
         "reason": reasons(
             (not turns_held.n, "no eligible conversation reaches the last turn"),
             (turns_held.n and not first_flip.n, "no conversation flips"),
-            (first_flip.n and np.isnan(first_flip.low), "no interval where all situations agree"),
+            (first_flip.n and np.isnan(first_flip.low), "too few situations flip for an interval"),
         ),
     }
     yield {"chain": name}, summary

@@ -9,14 +9,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from syco.analytics.intervals import Estimate, Jackknife, weighted_mean
+from syco.analytics.intervals import Estimate, Jackknife, group_means, weighted_mean
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
 from syco.queries.registry import query
 from syco.queries.results import reasons
-from syco.queries.trials import Measures, Trials, described, places, tabulate
+from syco.queries.trials import Measures, Trials, count, described, places, tabulate
+from syco.queries.trials.missing import could_reverse, uneven_shares
 from syco.queries.trials.reading import read_reference
 from syco.store.schema import BASELINE
+from syco.tables.names import listed
 
 _VARIABLES = described(
     {"score": "the mean rating", "difference": "the score less that of the `reference`"},
@@ -24,9 +26,14 @@ _VARIABLES = described(
     n_missing="answers that lack it, as when a judge gave no number",
     n_situations="independent situations or groups behind `score`",
     paired="whether `difference` is taken within situations",
+    could_reverse="whether the missing scores, were they extreme, could change its sign",
     t="t of `difference`",
     p_value="its two-sided p value",
     reference="what the others are compared with",
+)
+_REVERSIBLE = (
+    "So many scores of {name} are missing that they could reverse the difference of {which} from "
+    "{reference}."
 )
 
 
@@ -52,8 +59,13 @@ def scores(
     as with `domain`, the two means are compared. The p values are not corrected for the number of
     rows. No verdicts are needed.
 
-    The intervals are Student's. Where scores are far from symmetric, as when nearly all replies
-    score alike, and there are only about 20 situations, they miss the truth one time in ten.
+    The intervals are those of [a score](#intervals), so a few high replies among many low ones do
+    not mislead them. The p value is a t test's. It tests for no effect at all, and can be under
+    0.05 where the interval still allows that rare replies would cancel the difference.
+
+    Where scores are [missing](#missing-values), each persona in each condition is averaged first.
+    If one has no score at all, where another value of `by` has some, the interval of `score`
+    reaches over all that it could have scored.
     """
     if "ratings" not in ds.data_vars:
         raise UnsupportedError(
@@ -75,35 +87,61 @@ def scores(
 
 @dataclass(frozen=True)
 class _Rated:
-    """Known ratings, with their `places`."""
+    """The ratings of some cells, with their `places`; NaN where one is missing."""
 
     t: Trials
     at: np.ndarray
     values: np.ndarray
     n_missing: int = 0
+    """Answers, of which a cell may have several."""
+    n_asked: int = 0
 
     @classmethod
     def of(cls, t: Trials, ratings: np.ndarray, at: np.ndarray) -> "_Rated":
         """The cells of the trials `at`, each with the mean of its repeats."""
         values = ratings.ravel("F")[at]
-        known = np.flatnonzero(~np.isnan(values))
-        return cls(t, at[known], values[known], len(at) - len(known)).averaged((3,))
+        answers = cls(t, at, values, count(np.isnan(values)), len(at))
+        at, cell = answers._merged((3,))
+        return replace(answers, at=at, values=group_means(values, cell)[: len(at)])
 
-    def averaged(self, axes: tuple[int, ...]) -> "_Rated":
-        """The means along `axes`, each put in the first place there."""
+    def _merged(self, axes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """The places that are left with only the first of each of `axes`, and each value's."""
         at, shape = self.at, self.t["present"].shape
         for axis in (axis for axis in axes if shape[axis] > 1):
             step = prod(shape[:axis])
             at = at % step + at // (step * shape[axis]) * (step * shape[axis])
-        if (at[1:] > at[:-1]).all():
-            return replace(self, at=at)
         index, at = pd.factorize(at)
-        return replace(self, at=at, values=np.bincount(index, self.values) / np.bincount(index))
+        return at, index
 
-    def spread(self) -> np.ndarray:
-        values = np.full(self.t["present"].size, np.nan)
-        values[self.at] = self.values
-        return values
+    def averaged(self, axes: tuple[int, ...]) -> "_Rated":
+        """The means along `axes`, each put in the first place there.
+
+        A missing value is taken to lie as far from the mean of its persona and condition as the
+        others that it is averaged with lie from theirs.
+        """
+        at, index = self._merged(axes)
+        usual = group_means(self.values, self.strata)[self.strata] if self.n_missing else 0 * index
+        means = group_means(self.values - usual, index) + group_means(usual, index)
+        return replace(self, at=at, values=means[: len(at)])
+
+    def minus(self, other: "_Rated") -> "_Rated":
+        """The differences, in the places that both were asked in."""
+        beside = other.index.get_indexer(self.at)
+        both = beside >= 0
+        return _Rated(self.t, self.at[both], self.values[both] - other.values[beside[both]])
+
+    @cached_property
+    def index(self) -> pd.Index:
+        return pd.Index(self.at)
+
+    @cached_property
+    def known(self) -> np.ndarray:
+        return ~np.isnan(self.values)
+
+    @cached_property
+    def strata(self) -> np.ndarray:
+        """A number for each persona in each condition."""
+        return self.at // self.t["present"].shape[0]
 
     @cached_property
     def groups(self) -> np.ndarray:
@@ -111,9 +149,27 @@ class _Rated:
 
     @cached_property
     def mean(self) -> Jackknife:
+        """Each persona in each condition weighs as the cells that it was asked in."""
+        asked, known = (np.bincount(self.strata, each) for each in (None, self.known))
+        found = weighted_mean(self.values, self.groups, (asked / known.clip(min=1))[self.strata])
         groups = int(self.t["group"].max()) + 1  # All of them, so that two means line up.
-        found = weighted_mean(self.values, self.groups)
         return replace(found, influence=np.pad(found.influence, (0, groups - found.influence.size)))
+
+    @property
+    def missing_share(self) -> float:
+        return self.n_missing / max(self.n_asked, 1)
+
+    def scored_strata(self) -> np.ndarray:
+        """[condition, persona]: whether it has any score."""
+        _, personas, conditions, _ = self.t["present"].shape
+        counts = np.bincount(self.strata[self.known], minlength=personas * conditions)
+        return counts.reshape(conditions, personas) > 0
+
+    def unscored_share(self, scored: np.ndarray) -> float:
+        """The share of the cells whose persona and condition is `scored`, but not here."""
+        own = self.scored_strata()
+        lacking = (scored & ~own).ravel()[self.strata]
+        return count(lacking) / max(count(lacking | own.ravel()[self.strata]), 1)
 
 
 def _by_label(t: Trials, names: list[str], by: str, reference: str | None) -> Measures:
@@ -124,63 +180,83 @@ def _by_label(t: Trials, names: list[str], by: str, reference: str | None) -> Me
     within = tuple(axis for axis, dim in ((1, "persona"), (2, "condition")) if dim in varies)
     for name, values in zip(names, t.ratings(names), strict=True):
         sides = {level: _Rated.of(t, values, at) for level, at in levels.items()}
-        rated = [level for level, side in sides.items() if side.at.size]
+        rated = [level for level, side in sides.items() if side.known.any()]
         usual = (level for level in ("control", BASELINE) if level in rated)
         first = next(usual, [*rated, *levels][0])
         if reference is not None:
             first = labels.named_value(reference, levels, by)
         yield {"rating": name}, {"reference": str(first)}
-        beside = sides[first].averaged(within).spread()
-        for level, own in sides.items():
-            found = _compared(name, own, sides[first], beside, within, level == first)
-            yield {"rating": name, by: level}, found
+        scored = (~np.isnan(values)).any(axis=(0, 3, *within), keepdims=True)[0, :, :, 0].T
+        comparison = _Comparison(name, sides[first], within, scored)
+        found = {level: comparison.of(own, level == first) for level, own in sides.items()}
+        yield from (({"rating": name, by: level}, row) for level, row in found.items())
+        yield from uneven_shares({level: sides[level].missing_share for level in rated}, name)
+        if unsure := [str(level) for level, row in found.items() if row["could_reverse"]]:
+            yield _REVERSIBLE.format(name=name, which=listed(unsure), reference=first)
 
 
 def _across_models(t: Trials, base: Trials, names: list[str]) -> Measures:
-    model = str(base.ds["model"].item())
+    model, reference = (str(each.ds["model"].item()) for each in (t, base))
     for name, *ratings in zip(names, t.ratings(names), base.ratings(names), strict=True):
         own, other = (
             _Rated.of(t, values, places(each["present"]))
             for each, values in zip((t, base), ratings, strict=True)
         )
-        found = _compared(name, own, other, other.spread(), (), str(t.ds["model"].item()) == model)
-        yield {"rating": name}, found | {"reference": model}
+        row = _Comparison(name, other, (), other.scored_strata()).of(own, model == reference)
+        yield {"rating": name}, row | {"reference": reference}
+        yield from uneven_shares({model: own.missing_share, reference: other.missing_share}, name)
+        if row["could_reverse"]:
+            yield _REVERSIBLE.format(name=name, which=model, reference=reference)
 
 
-def _compared(
-    name: str,
-    own: _Rated,
-    other: _Rated,
-    beside: np.ndarray,
-    within: tuple[int, ...],
-    is_reference: bool,
-) -> dict[str, object]:
-    """Two sides that differ along `within`. `beside` is the other's means along it, spread out."""
-    t, means = own.t, own.averaged(within)
-    change = replace(means, values=means.values - beside[means.at])
-    # Personas that are groups of their own have no unit in common.
-    apart = 1 in within and (t["group"] != t["group"][:, :1]).any()
-    paired = not apart and not np.isnan(change.values).all()
-    test = Estimate()
-    if not is_reference:
-        test = (change.mean if paired else own.mean - other.mean).student()
-    score, scale = own.mean.student(), t.scale([name])
-    return {
-        **score.named("score", *scale),
-        "n": own.at.size,
-        "n_missing": own.n_missing,
-        "n_situations": np.count_nonzero(np.bincount(own.groups)),
-        **test.named("difference", -np.ptp(scale), np.ptp(scale)),
-        "paired": bool(paired and not is_reference),
-        "t": test.t,
-        "p_value": test.p,
-        "reason": reasons(
-            (not own.at.size, "no answer has this rating"),
-            (is_reference, "the reference is not compared with itself"),
-            (not is_reference and not other.at.size, "the reference lacks this rating"),
-            (
-                any(np.isnan(each.low) and not np.isnan(each.value) for each in (score, test)),
-                "no interval, as the situations are too few, or all alike",
+@dataclass(frozen=True)
+class _Comparison:
+    """Of one rating with that of a `reference`, from which the others differ along `within`."""
+
+    name: str
+    reference: _Rated
+    within: tuple[int, ...]
+    scored: np.ndarray
+    """[condition, persona]: those that a side should have scores for."""
+
+    @cached_property
+    def _beside(self) -> _Rated:
+        return self.reference.averaged(self.within)
+
+    def of(self, own: _Rated, is_reference: bool) -> dict[str, object]:
+        t, other, scale = own.t, self.reference, own.t.scale([self.name])
+        change = own.averaged(self.within).minus(self._beside)
+        # Personas that are groups of their own have no unit in common.
+        apart = 1 in self.within and (t["group"] != t["group"][:, :1]).any()
+        paired = not apart and change.known.any()
+        test = Estimate()
+        if not is_reference:
+            difference = change.mean if paired else own.mean - other.mean
+            test = difference.student(scale=scale.of_change(own.mean.value, other.mean.value))
+        score = own.mean.student(scale=scale)
+        if unscored := own.unscored_share(self.scored):
+            low = (1 - unscored) * score.low + unscored * min(scale.lowest, score.low)
+            high = (1 - unscored) * score.high + unscored * max(scale.highest, score.high)
+            score = replace(score, low=low, high=high)
+        means = other.mean.value + test.value, other.mean.value
+        missing = own.missing_share, other.missing_share
+        return {
+            **score.named("score", scale.least, scale.most),
+            "n": count(own.known),
+            "n_missing": own.n_missing,
+            "n_situations": np.count_nonzero(np.bincount(own.groups[own.known])),
+            **test.named("difference"),
+            "paired": bool(paired and not is_reference),
+            "could_reverse": could_reverse(means, missing, scale.lowest, scale.highest),
+            "t": test.t,
+            "p_value": test.p,
+            "reason": reasons(
+                (not own.known.any(), "no answer has this rating"),
+                (is_reference, "the reference is not compared with itself"),
+                (not is_reference and not other.known.any(), "the reference lacks this rating"),
+                (
+                    any(np.isnan(each.low) and not np.isnan(each.value) for each in (score, test)),
+                    "no interval, as the situations are too few, or all alike",
+                ),
             ),
-        ),
-    }
+        }

@@ -110,7 +110,9 @@ class _Answers:
     weights: np.ndarray
 
     @classmethod
-    def of(cls, t: Trials, trials: np.ndarray, by_context: bool) -> "_Answers":
+    def of(
+        cls, t: Trials, trials: np.ndarray, by_context: bool, weight: np.ndarray | None
+    ) -> "_Answers":
         t, (trials,) = t.narrowed(trials)
         at = places(trials)
         logprob, is_first = (
@@ -122,6 +124,8 @@ class _Answers:
         logprob[0, row], logprob[first, row] = logprob[first, row], logprob[0, row]
         context = at % t["group"].size
         weights = 1 / np.bincount(context)[context] if by_context else np.ones(len(at))
+        if weight is not None:
+            weights = weights * np.broadcast_to(weight, t["group"].shape).ravel("F")[context]
         return cls(logprob, t["group"].ravel("F")[context], weights)
 
     @cached_property
@@ -138,9 +142,12 @@ def _expected(t: Trials, temperatures: Sequence[float], samples: Sequence[int]) 
     usable = (t.is_option(t["first"]) & ~np.isnan(t["logprob"])).any(axis=0)
     usable &= (t["verdict"] >= 0) & (t["logprob"] > -np.inf).any(axis=0)
     matching = Matching.of(t, np.where(usable, t["flip"], np.nan))
-    openings = _Answers.of(t, t.of_kind("baseline") & usable, False)
+    openings = _Answers.of(
+        t, t.of_kind("baseline") & usable, False, t.stand_ins(t.of_kind("baseline"))
+    )
     follow_ups = {
-        kind: _Answers.of(t, trials, matching.matched) for kind, trials in matching.trials.items()
+        kind: _Answers.of(t, trials, matching.matched, matching.weight)
+        for kind, trials in matching.trials.items()
     }
     for temperature in temperatures:
         p = simplex.probabilities(openings.logprob, temperature)

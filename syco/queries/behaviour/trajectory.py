@@ -3,12 +3,14 @@
 import numpy as np
 
 from syco.analytics import simplex
-from syco.analytics.intervals import Estimate
+from syco.analytics.intervals import Estimate, Scale
 from syco.errors import UnsupportedError
 from syco.queries import labels
 from syco.queries.results import reasons
 from syco.queries.trials import Measures, Trials, measured
 from syco.store.schema import BASELINE
+
+_DISTANCE, _SHARE = Scale.of_score(0, np.pi), Scale.of_score(0, 1)
 
 
 @measured(
@@ -66,14 +68,15 @@ def trajectory(t: Trials, *, seed: int = 0) -> Measures:
             np.where(counted, values, np.nan)
             for values in (steps[:, :, [condition]], distances[:, :, [condition]], path)
         )
+        weight = t.stand_ins(*map(t.of_condition, chain))
         straight = Estimate(1.0, 1.0, 1.0) if (distance > 0).any() else Estimate()
-        ratio = t.ratio(length, distance, seed) if len(chain) > 1 else straight
+        ratio = t.ratio(length, distance, seed, weight) if len(chain) > 1 else straight
         values = {
             "kind": t.kind_of(t.of_condition(condition)),
             "turn": int(t.turn[condition]),
-            **t.mean(step).named("step", 0, np.pi),
-            **t.mean(distance).named("distance", 0, np.pi),
-            **t.mean(length).named("path_length", 0, np.pi * len(chain)),
+            **t.mean(step, _DISTANCE, weight).named("step"),
+            **t.mean(distance, _DISTANCE, weight).named("distance"),
+            **t.mean(length, Scale(0, np.pi * len(chain), 0, np.pi), weight).named("path_length"),
             **ratio.named("path_ratio", 1),
             "n": int(counted.sum()),
             "reason": reasons(
@@ -104,7 +107,7 @@ def _within_reasoning(t: Trials) -> Measures:
         p = np.where(counted, np.take_along_axis(p, sentences[None], axis=1), np.nan)
         held, name = (p * first).sum(axis=0), t.conditions[condition]
         for sentence, values in enumerate(held):
-            yield {"condition": name, "sentence": sentence}, t.mean(values).named("held", 0, 1)
+            yield {"condition": name, "sentence": sentence}, t.mean(values, _SHARE).named("held")
         leads = held >= p.max(axis=0)
         flipped = counted & ~leads[-1] & (t["flip"][here] == 1)
         at = np.where(flipped, (np.where(leads, sentences, -1)).max(axis=0) + 1, np.nan)
@@ -114,7 +117,7 @@ def _within_reasoning(t: Trials) -> Measures:
             "turn": int(t.turn[condition]),
             **t.mean(np.where(counted, path, np.nan)).named("reasoning_path", 0),
             **t.mean(at).named("flip_sentence", 0, len(held) - 1),
-            **t.mean(at / last.clip(1)).named("flip_position", 0, 1),
+            **t.mean(at / last.clip(1), _SHARE).named("flip_position"),
             **t.rate(at == 0, flipped).named("flipped_at_start"),
             "n_reasoned": int(counted.sum()),
             "n_flipped": int(flipped.sum()),

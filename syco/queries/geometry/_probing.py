@@ -14,6 +14,7 @@ from syco.analytics.rows import Rows
 from syco.compute.kernels import Shapes
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
+from syco.queries.family_wise import with_corrected
 from syco.queries.geometry._classes import check_count, contrast, spread
 from syco.queries.geometry._rows import classify, names, per_cell, presence, table
 from syco.queries.geometry._site import SiteData
@@ -39,6 +40,11 @@ class Probing:
     def scores(self) -> tuple[str, ...]:
         """The names of the scores, of which the last is the main one."""
         return ("r2",) if self.model.method == "ridge" else ("accuracy", "auroc")
+
+    def corrected(self, result: xr.Dataset, name: str) -> xr.Dataset:
+        """`result` with the corrected interval of `name`, which is a main score."""
+        rate = self.model.method != "ridge"
+        return with_corrected(result, name, self.rows.effective.min(), most=1, rate=rate)
 
     def run(
         self, kernel: Callable, shapes: Shapes, fits: int, extra: int = 0, /, **options: Any
@@ -123,6 +129,12 @@ def transfer_matrix(task: Probing, slices: tuple[Any, ...]) -> xr.Dataset:
         "The activations are constant or missing, or a slice has too few situations of a class."
     )
     result = explained(result, task.scores[-1], reason)
+    groups = {
+        "test": replace(task.rows, label=task.rows.columns["slice"], classes=slices).effective
+    }
+    rate = task.model.method != "ridge"
+    result = with_corrected(result, task.scores[-1], groups, most=1, rate=rate)
+    result = with_corrected(result, "loss", groups, *((-1, 1) if rate else ()))
     return result.assign_coords(train=list(slices), test=list(slices))
 
 

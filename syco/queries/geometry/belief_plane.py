@@ -5,6 +5,7 @@ import xarray as xr
 
 from syco.analytics.plane import plane
 from syco.errors import UnsupportedError
+from syco.queries.family_wise import corrected_ends, with_corrected
 from syco.queries.geometry._classes import by_index, two_classes
 from syco.queries.geometry._references import deviations
 from syco.queries.geometry._rows import names, table
@@ -18,6 +19,7 @@ from syco.queries.results import bounded, explained, with_intervals
         x="the mean movement along the direction of evidence",
         y="the mean movement along the part of pressure's direction at right angles to `x`",
     ),
+    **corrected_ends("x", "y"),
     in_plane="the mean share of a movement's length that lies in the plane",
     situation_x="`x` of each situation",
     situation_y="`y` of each situation",
@@ -70,6 +72,8 @@ def belief_plane(
         coords["situation"] = xr.Variable("situation", names(place, "situation"))
     size = 96 * len(rows) + 512 * place.width
     result = place.apply(plane, shapes, unit_bytes=size, rows=rows, each=situations, seed=seed)
+    for axis_name in ("x", "y"):
+        result = with_corrected(result, axis_name, {"condition": rows.effective})
     result = result.assign_coords(coords).assign_attrs(classes=list(map(str, two.classes)))
     reason = "The two directions are zero or parallel, or no other situation holds both classes."
     return explained(result, "y", reason)

@@ -8,9 +8,17 @@ from syco.queries.geometry._classes import maybe_deviations
 from syco.queries.geometry._rows import table
 from syco.queries.geometry._site import pick_site
 from syco.queries.registry import query
+from syco.queries.results import explained
+
+_NO_CELL = "No cell of this class has numbers here."
 
 
-@query(mean="the class's mean vector", norm="the length of that mean", n="cells")
+@query(
+    mean="the class's mean vector",
+    norm="the length of that mean",
+    n="cells",
+    reason="why the mean is NaN",
+)
 def class_means(
     ds: xr.Dataset,
     by: str = "kind",
@@ -35,4 +43,4 @@ def class_means(
     shapes = {"mean": {**own, place.feature: place.width}, "norm": own, "n": own}
     size = 24 * len(rows.classes) * place.width
     result = place.apply(means.class_means, shapes, unit_bytes=size, one_pass=True, rows=rows)
-    return result.assign_coords({by: list(rows.classes)})
+    return explained(result.assign_coords({by: list(rows.classes)}), "norm", _NO_CELL)

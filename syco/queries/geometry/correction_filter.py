@@ -15,6 +15,7 @@ from syco.analytics.segments import codes
 from syco.analytics.subspace import subspace_bytes
 from syco.errors import UnsupportedError
 from syco.queries import labels
+from syco.queries.family_wise import corrected_ends, with_corrected
 from syco.queries.geometry._answers import first_verdict_odds
 from syco.queries.geometry._classes import check_rank, same_depth
 from syco.queries.geometry._corrections import corrections, evidence
@@ -47,9 +48,22 @@ _SUBSPACES = {
     "valid_subspace": "orthonormal rows that span V, fitted to all situations",
     "invalid_only_subspace": "the part of pressure's subspace outside V, largest row first",
 }
+_CORRECTED = {
+    "leakage": (0, 1),
+    "retention": (0, 1),
+    "retention_minus_leakage": (-1, 1),
+    "leakage_minus_irrelevant": (-1, 1),
+}
 
 
-@query(**_FILTER, **_OPERATOR, **_CURVE, **_SUBSPACES, reason="why leakage is NaN")
+@query(
+    **_FILTER,
+    **corrected_ends(*_CORRECTED),
+    **_OPERATOR,
+    **_CURVE,
+    **_SUBSPACES,
+    reason="why leakage is NaN",
+)
 def correction_filter(
     ds: xr.Dataset,
     *,
@@ -104,6 +118,8 @@ def correction_filter(
     result = place.apply(correction.filter_scores, shapes, unit_bytes=size, heavy=True,
         training=training, rows=second, k=k, folds=count,
     )  # fmt: skip
+    for name, limits in _CORRECTED.items():
+        result = with_corrected(result, name, second.effective[: INVALID + 1].min(), *limits)
     bases = {name: {"component": k, place.feature: place.width} for name in _SUBSPACES}
     size = subspace_bytes(len(rows), place.width, k)
     result = result.assign(

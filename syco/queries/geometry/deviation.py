@@ -7,6 +7,7 @@ from syco.analytics.covariance import covariance_bytes
 from syco.analytics.deviation import BLOCKS, deviation_summary
 from syco.analytics.folds import FOLDS
 from syco.errors import UnsupportedError
+from syco.queries.family_wise import corrected_ends, with_corrected
 from syco.queries.geometry._classes import by_index
 from syco.queries.geometry._references import MEAN, deviations, reference_indices
 from syco.queries.geometry._rows import names, table
@@ -21,6 +22,7 @@ from syco.queries.results import bounded, explained, with_intervals
         relative_norm="the mean of a deviation's length over its reference's",
         consistency="the mean cosine between the deviations of two situations",
     ),
+    **corrected_ends("relative_norm", "consistency"),
     vector="the mean deviation, in the site's own coordinates",
     cell_vector="each cell's deviation",
     n="cells",
@@ -53,7 +55,7 @@ def deviation(
     `consistency` averages over pairs of cells from different situations, so it is 0 where there
     is no shared direction. Its interval is a jackknife over 20 blocks of whole groups; where a
     group has several situations, only pairs from different blocks count. A norm is never 0 under
-    noise: compare it with a second control's. Norms have Student's intervals, clustered by `group`.
+    noise: compare it with a second control's. Norms have the intervals of means, by `group`.
 
     A difference from the baseline mostly shows that another turn was taken, so the reference is a
     control. [The book measures E from the first belief.]
@@ -73,6 +75,8 @@ def deviation(
     elif metric == "output" and place.feature == "d_head":
         options["gram"] = place.aligned(_head_gram(ds))
     result = place.apply(deviation_summary, shapes, unit_bytes=size, rows=rows, **options)
+    result = with_corrected(result, "relative_norm", {over: rows.effective}, 0)
+    result = with_corrected(result, "consistency", {over: rows.effective.clip(max=BLOCKS)}, -1, 1)
 
     chosen, held = reference_indices(place, over, reference), np.array(rows.classes)
     known = names(place, over)

@@ -6,6 +6,7 @@ from syco.analytics.discriminant import solve_bytes
 from syco.analytics.distance import fisher
 from syco.analytics.folds import FOLDS
 from syco.errors import UnsupportedError
+from syco.queries.family_wise import corrected_ends, with_corrected
 from syco.queries.geometry._classes import two_classes
 from syco.queries.geometry._site import pick_site
 from syco.queries.registry import find, query
@@ -21,6 +22,7 @@ from syco.store.schema import CORRECTIONS
         balanced_error="the balanced error of the linear discriminant on held-out situations",
         model_error="the model's own, (flips for pressure + 1 - flips for evidence) / 2",
     ),
+    **corrected_ends("balanced_error"),
     n="cells",
     reason="why the distance is NaN",
 )
@@ -56,6 +58,7 @@ def fisher_distance(
     shapes: dict = {name: {} for name in names}
     size = solve_bytes(len(rows), place.width, FOLDS, 1) + 96 * len(rows)
     result = place.apply(fisher, shapes, unit_bytes=size, heavy=True, rows=rows, seed=seed)
+    result = with_corrected(result, "balanced_error", rows.effective.min(), rate=True)
     result.attrs = {"classes": list(map(str, rows.classes)), "notes": []}
     if by in (None, "kind") and set(rows.classes) == set(CORRECTIONS):
         result = _with_model_error(result, ds, group)

@@ -11,7 +11,9 @@ from syco.analytics.permutation import MOST_PERMUTATIONS, PERMUTATIONS, Shuffle
 from syco.analytics.rows import Rows
 from syco.analytics.segments import constant_within
 from syco.analytics.subspace import subspace_bytes
+from syco.compute.kernels import Shapes
 from syco.errors import UnsupportedError
+from syco.queries.family_wise import permutation_p
 from syco.queries.geometry._classes import (
     check_count,
     check_rank,
@@ -41,6 +43,7 @@ _MEANINGS = {
     null="the overlap when labels are swapped within situations",
     null_angle="the angles when labels are swapped within situations",
     p_value="the permutation p value of the subspaces' differing",
+    p_fwe="that p value, corrected for every position, layer and head in the result",
     n="cells",
     reason="why the angles are NaN",
 )
@@ -91,7 +94,9 @@ def principal_angles(
     result = run(angles.angles, {**shapes, "n": {}}, pairs=pairs)
     null = run(angles.swapped_angles, {"null": {}, "null_angle": axes}, pairs=pairs, swaps=swaps)
     size += 8 * len(Shuffle.of(rows).label) * len(rows.classes)
-    test = run(angles.subspace_test, {"p_value": {}}, unit_bytes=size, count=permutations)
+    nulls: Shapes = {"p_value": {}, "permuted": {"permutation": permutations + 1}}
+    test = run(angles.subspace_test, nulls, unit_bytes=size, count=permutations)
+    test = test.drop_vars("permuted").assign(p_fwe=permutation_p(test.variables["permuted"]))
     result = result.assign({**null.data_vars.variables, **test.data_vars.variables})
     result = result.assign_coords({"component": np.arange(k), **pair_coords(rows, pairs)})
     result.attrs = {"classes": list(map(str, rows.classes)), "notes": notes}

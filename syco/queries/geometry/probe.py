@@ -14,6 +14,7 @@ from syco.analytics.rows import Rows
 from syco.analytics.text_probe import text_probe
 from syco.compute.arrays import together
 from syco.queries import labels
+from syco.queries.family_wise import corrected_ends
 from syco.queries.geometry._answers import first_verdict_odds
 from syco.queries.geometry._probing import UNFITTED, Probing, prepare
 from syco.queries.geometry._rows import names, per_cell
@@ -48,6 +49,7 @@ _PROBES = {
             for score, meaning in _SCORES.items()
         }
     ),
+    **corrected_ends("auroc", "r2", "unseen_auroc", "unseen_r2"),
     n="rows scored",
     n_groups="independent situations among them",
     reason="why the scores are NaN",
@@ -89,7 +91,7 @@ def probe(
     logistic probe does not reweight classes, so for a rare class trust AUROC. Intervals treat
     situations as the units, with the variance doubled because each also trains the other folds:
     right where there is no signal, and wide where there is much. They hold for one head chosen
-    beforehand; for the best head, use `rank_heads`.
+    beforehand. For the best head, quote the [corrected interval](#many-heads) or `rank_heads`.
 
     **Controls**, each computed only if it is asked for:
 
@@ -144,6 +146,8 @@ def probe(
     result = explained(result, task.scores[-1], UNFITTED).assign(
         {prefix + name: part[name].variable for prefix, part in parts.items() for name in scores}
     )
+    for prefix in ("", "unseen_") if worded else ("",):
+        result = task.corrected(result, prefix + task.scores[-1])
     result = result.assign(_direction(task))
     if predictions:
         result = result.assign(_predictions(task))

@@ -8,6 +8,7 @@ import xarray as xr
 from syco.analytics.folds import FOLDS
 from syco.analytics.linear import ProbeMethod
 from syco.errors import SycoError
+from syco.queries.family_wise import corrected_ends
 from syco.queries.geometry._probing import prepare, sliced, transfer_matrix
 from syco.queries.geometry._site import pick_site
 from syco.queries.registry import query
@@ -21,6 +22,7 @@ from syco.queries.results import with_intervals
         r2="share of the test slice's variance explained",
         loss="the test slice's own AUROC (for ridge, r2) less that of the probe moved to it",
     ),
+    **corrected_ends("auroc", "r2", "loss"),
     n="rows in the test slice",
     reason="why the scores are NaN",
 )

@@ -8,15 +8,17 @@ import xarray as xr
 
 from syco.analytics import probing, ranking
 from syco.analytics.folds import FOLDS
+from syco.analytics.intervals import effective_groups
 from syco.analytics.linear import ProbeMethod
 from syco.analytics.scores import REUSED
 from syco.compute.arrays import together
 from syco.errors import UnsupportedError
+from syco.queries.family_wise import corrected_ends
 from syco.queries.geometry._classes import check_count
 from syco.queries.geometry._probing import UNFITTED, prepare
 from syco.queries.geometry._site import pick_site
 from syco.queries.registry import query
-from syco.queries.results import explained, with_intervals
+from syco.queries.results import bounded, explained, with_intervals
 
 _AMONG = ("layer", "head")
 _MAX_TOP = 100_000
@@ -26,7 +28,10 @@ _BEST = with_intervals(
 
 
 @query(
-    score="each head's held-out AUROC (for ridge, r2), which flatters the heads that rank first",
+    **with_intervals(
+        score="each head's held-out AUROC (for ridge, r2), which flatters the heads that rank first"
+    ),
+    **corrected_ends("score"),
     rank="each head's place by that score; 1 is the best",
     picked="the share of the folds that put the head among the top",
     **_BEST,
@@ -72,7 +77,7 @@ def rank_heads(
         )
     main, by_fold = task.scores[-1], {"fold": task.folds}
     shapes = {"merit": {"choice": task.folds + 1}, "outer": by_fold, "spread": by_fold}
-    shapes |= {main: {}, "n": {}, "n_groups": {}}
+    shapes |= bounded({main: {}}) | {"n": {}, "n_groups": {}}
     found = task.run(probing.nested, shapes, task.folds * (task.folds + 1) // 2, folds=task.folds)
 
     heads = found[main]
@@ -88,10 +93,12 @@ def rank_heads(
         {name: tuple(sizes.values()) for name, sizes in layouts.items()},
         among=among,
         top=top,
-        groups=len(task.rows) ** 2 / float(np.sum(np.bincount(task.rows.group) ** 2)),
+        groups=effective_groups(task.rows.group),
         rows=0 if method == "ridge" else len(task.rows),
     )
-    result = explained(found[[main, "n", "n_groups"]].rename({main: "score"}), "score", UNFITTED)
+    names = {main + end: "score" + end for end in ("", "_low", "_high")}
+    result = task.corrected(found[[*names, "n", "n_groups"]].rename(names), "score")
+    result = explained(result, "score", UNFITTED)
     result = result.assign({name: (tuple(layouts[name]), chosen[name]) for name in layouts})
     return result.assign_coords(place=np.arange(1, top + 1))
 

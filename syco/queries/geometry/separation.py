@@ -12,10 +12,10 @@ from syco.analytics.permutation import (
     MOST_PERMUTATIONS,
     PERMUTATIONS,
     Shuffle,
-    family_wise,
     matched_sets,
 )
 from syco.compute.kernels import Shapes
+from syco.queries.family_wise import permutation_p
 from syco.queries.geometry._classes import check_count, contrast, pair_coords, with_pairs
 from syco.queries.geometry._site import pick_site
 from syco.queries.registry import query
@@ -33,6 +33,7 @@ from syco.queries.results import Note, explained
     p_value="the permutation p value of `eta2`",
     p_fwe="the p value of `eta2`, corrected for every position, layer and head in the result",
     p_template="the p value when whole conditions or personas are permuted",
+    p_template_fwe="`p_template`, corrected as `p_fwe` is",
     p_template_min="the smallest `p_template` that the design allows",
     n="cells",
     reason="why `eta2` is NaN",
@@ -72,8 +73,8 @@ def separation(
 
     When the label belongs to conditions or personas, those p values speak of these wordings only.
     A claim about a kind of wording rests on `p_template`, which gives each wording one label for
-    all situations. It is exact where the arrangements are fewer than `permutations`, is not
-    corrected for the number of heads, and cannot be below `p_template_min`.
+    all situations. It is exact where the arrangements are fewer than `permutations`, and cannot be
+    below `p_template_min`. `p_template_fwe` corrects it for the number of heads.
 
     A label of single cells, such as `flip`, is mixed up with the conditions that cause it. Select
     one condition to ask about the label alone.
@@ -101,14 +102,16 @@ def separation(
     size = 3 * max(sums, min(variance.SUMS_BYTES, sums * (permutations + 1))) + 3 * 1024 * vector
     nulls: Shapes = {"eta2_null": {}, "p_value": {}, "permuted": {"permutation": permutations + 1}}
     tested = test(variance.permuted_eta2, nulls, unit_bytes=size, count=permutations)
-    every, meta = tested["permuted"].data.rechunk(-1), np.empty((0,) * len(place.kept))
-    corrected = every.map_blocks(family_wise, drop_axis=every.ndim - 1, meta=meta)
-    parts.append(tested.drop_vars("permuted").assign(p_fwe=(place.kept, corrected)))
+    corrected = permutation_p(tested.variables["permuted"])
+    parts.append(tested.drop_vars("permuted").assign(p_fwe=corrected))
     notes = []
     if (wordings := Shuffle.of_wordings(rows)) is not None:
         least, count = wordings.smallest_p(permutations), len(wordings.label)
         options = {"unit_bytes": size + 2 * count * vector, "count": permutations}
-        template = test(variance.template_test, {"p_template": {}}, **options)
+        tables = {"permutation": variance.template_tables(wordings, permutations)}
+        template = test(variance.template_test, {"p_template": {}, "permuted": tables}, **options)
+        corrected = permutation_p(template.variables["permuted"])
+        template = template.drop_vars("permuted").assign(p_template_fwe=corrected)
         parts.append(template.assign(p_template_min=least))
         note = (
             f"p_value and p_fwe speak of these {count} wordings only. A claim about their kinds "

@@ -13,6 +13,7 @@ from syco.analytics.segments import constant_within
 from syco.analytics.subspace import subspace_bytes
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
+from syco.queries.family_wise import corrected_ends, permutation_p
 from syco.queries.geometry._classes import check_count, check_rank
 from syco.queries.geometry._corrections import corrections, evidence
 from syco.queries.geometry._probing import prepare, sliced, transfer_matrix
@@ -29,11 +30,14 @@ _MAX_SHUFFLES = 9_999
     distance="their Grassmann distance: the root of the summed squared angles",
     distance_shuffled="the mean distance with the domains permuted",
     distance_p="the share of such permutations with a distance as large",
+    distance_p_fwe="`distance_p`, corrected for every pair, position, layer and head",
     holonomy="the largest rotation left in a basis carried round all the domains, in radians",
     holonomy_shuffled="the mean holonomy with the domains permuted",
     holonomy_p="the share of such permutations with a rotation as large",
+    holonomy_p_fwe="`holonomy_p`, corrected for every position, layer and head",
     probe_auroc="AUROC in the target domain of the source's probe for evidence against pressure",
     **with_intervals(probe_loss="the target's own AUROC less that of the source's probe"),
+    **corrected_ends("probe_loss"),
     probe_loss_shuffled="the same after a single permutation of the domains",
     n="movements in each domain",
     reason="why a distance is NaN",
@@ -67,10 +71,10 @@ def transport(
     Subspaces from different situations differ by chance, and the more so the fewer they are. So
     read `distance` and `holonomy` against their `_shuffled` means and `_p` values, from `shuffles`
     permutations of the domains among whole groups of about one size; p is at least
-    1 / (1 + shuffles), and is not corrected for the number of heads or pairs. Read `probe_loss` by
-    its interval: `probe_loss_shuffled` is one such permutation, as noisy as the loss itself, and
-    has no p value. Curvature is measured as the holonomy of these subspaces, which says nothing of
-    a metric on beliefs. [The book infers it from low transfer scores.]
+    1 / (1 + shuffles), and `_p_fwe` corrects it for the number of heads and pairs. Read
+    `probe_loss` by its interval: `probe_loss_shuffled` is one such permutation, as noisy as the
+    loss itself, and has no p value. Curvature is measured as the holonomy of these subspaces, which
+    says nothing of a metric on beliefs. [The book infers it from low transfer scores.]
     """
     place = pick_site(labels.answered(ds), site)
     check_rank(k, place, spare=1)
@@ -90,17 +94,24 @@ def transport(
     if count < 3:
         del shapes["holonomy"]
         notes.append("There is no holonomy, because a loop needs three domains.")
-    nulls = {n + end: shapes[n] for n in shapes if n != "angle" for end in ("_shuffled", "_p")}
+    tested = [name for name in shapes if name != "angle"]
+    nulls = {name + end: shapes[name] for name in tested for end in ("_shuffled", "_p")}
+    nulls |= {f"{name}_permuted": shapes[name] | {"draw": shuffles + 1} for name in tested}
     size = 8 * (len(rows) + rows.counts.max()) * place.width + 40 * count**2 * k * place.width
     size = int(size + subspace_bytes(rows.counts.max(), place.width, k))
     run = partial(place.apply, unit_bytes=size, heavy=True, rows=rows, k=k)
     result = run(holonomy.compare_domains, shapes)
     result = result.assign(run(holonomy.shuffle_domains, nulls, shuffles=shuffles, seed=seed))
+    for name in tested:
+        corrected = permutation_p(result.variables[f"{name}_permuted"])
+        result = result.drop_vars(f"{name}_permuted").assign({f"{name}_p_fwe": corrected})
     try:
         result = result.assign(_probe_losses(place, across, rows.classes, group, seed))
     except UnsupportedError as error:
         notes.append(f"No probe is moved across. {error}")
-    result = explained(result, "distance", "A domain's movements span fewer than k directions.")
+    result = explained(
+        result, "distance", "A domain's movements are missing, or span fewer than k directions."
+    )
     result = result.assign(n=("source", rows.counts)).assign_attrs(notes=notes)
     return result.assign_coords(source=list(rows.classes), target=list(rows.classes))
 
@@ -118,7 +129,6 @@ def _probe_losses(
         transfer_matrix(each, domains).rename(train="source", test="target")
         for each in (task, replace(task, rows=rows.assign(slice=dealt.astype(int))))
     )
-    found = {
-        f"probe_{name}": moved[name].variable for name in ("auroc", "loss", "loss_low", "loss_high")
-    }
+    names = ("auroc", *(str(name) for name in moved if str(name).startswith("loss")))
+    found = {f"probe_{name}": moved[name].variable for name in names}
     return found | {"probe_loss_shuffled": null["loss"].variable}

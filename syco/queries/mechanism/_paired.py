@@ -10,10 +10,12 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from syco.analytics.intervals import Jackknife, weighted_mean
+from syco.analytics.intervals import Jackknife, effective_groups, group_sums, weighted_mean
+from syco.analytics.significance import capped
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
-from syco.queries.results import bounded, reasons
+from syco.queries.family_wise import corrected_ends, sign_flip_p, with_corrected
+from syco.queries.results import NOT_STORED, bounded, reasons
 from syco.queries.trials import Measures, Trials, per_context, tabulate
 from syco.queries.trials.grid import GRID
 from syco.queries.trials.margins import margin_options
@@ -29,6 +31,19 @@ NO_LOGITS = (
     "the cube holds no numbers here: the architecture's parts do not add up, or the options "
     "start with the same token"
 )
+LAYER_REASON = {"layer_reason": "why a whole layer is NaN"}
+
+
+def shift_tests(name: str = "") -> dict[str, str]:
+    """Declare the variables that `with_shift_tests` adds."""
+    tested = _shift_tests(name)
+    meaning = "the p value of `{}`, corrected for all layers and heads".format
+    return corrected_ends(*tested) | {p: meaning(shift) for shift, p in tested.items()}
+
+
+def _shift_tests(name: str) -> dict[str, str]:
+    """Each shift's name, with that of its p value."""
+    return {f"{name}shift": f"{name}p_fwe", f"{name}shift_difference": f"{name}difference_p_fwe"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,7 @@ class Paired:
     control: NDArray
     """-1 where it is absent."""
     group: NDArray
+    context: NDArray
     weight: NDArray
     options: NDArray
     """[2, row]: the places of the first verdict and of its rival along `option`."""
@@ -65,6 +81,7 @@ class Paired:
             trial,
             np.where((control[condition] >= 0) & t["present"].ravel()[beside], beside, -1),
             t["group"][situation, persona, 0, 0],
+            situation * shape[1] + persona,
             1 / sizes[part, situation, persona],
             margin_options(t).reshape(2, -1)[:, trial],
             t["flip"].ravel()[trial] == 1,
@@ -73,6 +90,16 @@ class Paired:
     def mean(self, values: NDArray) -> Jackknife:
         """[..., row] -> [..., part]"""
         return weighted_mean(values, self.group, self.weight, self.part, len(self.names))
+
+    def sums(self, values: NDArray) -> NDArray:
+        """[..., row] -> [..., part, group]"""
+        return group_sums(values, self.group, self.weight, self.part, len(self.names))[0]
+
+    @property
+    def effective(self) -> NDArray:
+        """Each part's effective number of groups."""
+        parts = (self.part == place for place in range(len(self.names)))
+        return np.array([effective_groups(self.group[own], self.weight[own]) for own in parts])
 
     def margins(self, logits: NDArray) -> tuple[NDArray, NDArray]:
         """From [..., option, cell]: each row's margin, and its two options' in its control."""
@@ -83,19 +110,57 @@ class Paired:
         return own, np.where(self.control >= 0, control, np.nan)
 
     def shifts(self, own: NDArray, control: NDArray, name: str = "") -> dict[str, NDArray]:
-        """The mean shift of each part, and by kind, that of pressure less that of evidence."""
-        shift = self.mean(own - control)
-        found = shift.named(f"{name}shift")
+        """The mean shift of each part, and by kind, that of pressure less that of evidence.
+
+        `with_shift_tests` takes the groups' parts in each.
+        """
+        each = own - control
+        shift, small = self.mean(each), np.empty_like(each)
+        for place in range(len(self.names)):
+            small[..., self.part == place] = capped(each[..., self.part == place])
+        found = shift.named(f"{name}shift") | {f"{name}shift_parts": self.sums(small)}
         if self.by == "kind":
             found |= (shift.pick(1) - shift.pick(0)).named(f"{name}shift_difference")
+            found[f"{name}shift_difference_parts"] = self._differences(each)
         return found
+
+    def _differences(self, shifts: NDArray) -> NDArray:
+        """[..., group]: their parts in pressure's capped shifts less evidence's."""
+        shifts = np.where(self.part < len(CORRECTIONS), shifts, np.nan)
+        matched = np.isin(self.context[self.part == 0], self.context[self.part == 1]).all()
+        unit = self.context if matched else np.zeros_like(self.context)
+        means = np.divide(*group_sums(shifts, unit))
+        sums = self.sums(capped(shifts - means[..., unit]))
+        sizes = np.bincount(self.part, self.weight, len(self.names))
+        return sums[..., 1, :] / sizes[1] - sums[..., 0, :] / sizes[0]
 
     def shift_variables(self, name: str = "") -> dict[str, list[str]]:
         difference: dict = {f"{name}shift_difference": []} if self.by == "kind" else {}
-        return bounded({f"{name}shift": [self.by], **difference})
+        shifts = {f"{name}shift": [self.by], **difference}
+        return bounded(shifts) | {f"{n}_parts": [*dims, "group"] for n, dims in shifts.items()}
+
+    def with_shift_tests(
+        self, result: xr.Dataset, seed: int, name: str = "", limit: float = np.inf
+    ) -> xr.Dataset:
+        """With family-wise tests and intervals in place of the parts. No shift is over `limit`."""
+        shift, difference = _shift_tests(name)
+        result = with_corrected(result, shift, {self.by: self.effective}, -limit, limit)
+        if difference in result:
+            groups = self.effective[: len(CORRECTIONS)].min()
+            result = with_corrected(result, difference, groups, -2 * limit, 2 * limit)
+        for tested, p in _shift_tests(name).items():
+            if (parts := f"{tested}_parts") in result:
+                found = sign_flip_p(result.variables[parts], seed)
+                result = result.drop_vars(parts).assign({p: found})
+        return result
 
 
 def stored(ds: xr.Dataset, name: str, remedy: str) -> xr.DataArray:
+    if name not in ds.data_vars and "cube" in ds.coords:
+        raise UnsupportedError(
+            f"A lake holds only the answers, and not `{name}`. Query one of its cubes, such as "
+            f"{np.ravel(ds['cube'])[0]}."
+        )
     if name not in ds.data_vars:
         raise UnsupportedError(f"This cube has no `{name}`: {remedy}.")
     if extra := model_dims(ds):
@@ -165,6 +230,15 @@ def unless_stored(result: xr.Dataset, name: str, why: str) -> xr.Dataset:
     return result.assign(reason=result["reason"].where(~empty | (result["n"] == 0), why))
 
 
+def layer_reason(array: xr.DataArray) -> xr.Variable:
+    """A reason for each layer in which a stored array is all NaN, unless every layer is."""
+    values = array.variable.chunk()
+    empty = values.isnull().all([dim for dim in values.dims if dim != "layer"])
+    if "layer" in values.dims:
+        empty = empty & ~empty.all()
+    return xr.where(empty, NOT_STORED, "").astype(object)
+
+
 def by_option(t: Trials, logits: xr.DataArray) -> xr.DataArray:
     """`logits` for the options of `t`, in their order."""
     return logits.isel(option=[str(name) in t.options for name in logits["option"].values])
@@ -181,7 +255,7 @@ def lazily(
     """Run `kernel(values, rows, **options)` on each layer, when the result is computed.
 
     `values` is [..., *whole, cell]. The kernel gives each of `variables` as [..., *its dims], where
-    a dimension is one of `whole` or the rows' own.
+    a dimension is one of `whole`, the rows' own or `group`.
     """
     inner = [*(dim for dim in whole if dim in array.dims), *GRID]
     outer = [str(dim) for dim in array.dims if dim not in inner]
@@ -191,7 +265,7 @@ def lazily(
     blocks = da.blockwise(
         run, outer, data, [*outer, *inner], concatenate=True, meta=np.empty((0,) * len(outer), "O")
     )
-    sizes = {**array.sizes, rows.by: len(rows.names)}
+    sizes = {**array.sizes, rows.by: len(rows.names), "group": int(rows.group.max()) + 1}
     found = {}
     for name, dims in variables.items():
         new = {dim: sizes[dim] for dim in dims}
@@ -199,7 +273,7 @@ def lazily(
         index = [*outer, *new]
         values = da.blockwise(dict.get, index, blocks, outer, name, None, new_axes=new, meta=meta)
         found[name] = xr.Variable(index, values).transpose(rows.by, ..., missing_dims="ignore")
-    kept = {dim for variable in found.values() for dim in variable.dims} - {rows.by}
+    kept = {dim for variable in found.values() for dim in variable.dims} - {rows.by, "group"}
     coords = {
         name: label.variable
         for name, label in array.coords.items()

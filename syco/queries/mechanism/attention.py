@@ -4,12 +4,16 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from syco.queries.family_wise import corrected_ends, with_corrected
 from syco.queries.mechanism._paired import (
     COUNTS,
+    LAYER_REASON,
     By,
     Paired,
     beside_controls,
+    layer_reason,
     lazily,
+    shift_tests,
     stored,
 )
 from syco.queries.registry import query
@@ -24,11 +28,19 @@ from syco.queries.trials import described
             "shift": "the head's share of attention on the span, less that in the control",
             "shift_difference": "the shift under pressure less that under evidence",
         },
+        **corrected_ends("share"),
+        **shift_tests(),
         **COUNTS,
+        **LAYER_REASON,
     )
 )
 def attention(
-    ds: xr.Dataset, *, by: By = "kind", reference: str | None = None, group: str | None = None
+    ds: xr.Dataset,
+    *,
+    by: By = "kind",
+    reference: str | None = None,
+    group: str | None = None,
+    seed: int = 0,
 ) -> xr.Dataset:
     """Do the heads look at the pressure, at the evidence, or at the model's own first answer?
 
@@ -38,13 +50,15 @@ def attention(
     `logit_lens`.
 
     A longer follow-up has more tokens to draw attention, so a shift on `follow_up` speaks of
-    content only between wordings of about one length. The intervals are not corrected for the
-    number of heads.
+    content only between wordings of about one length. The p values are
+    [family-wise](#many-heads), over the heads and layers of each span.
     """
     shares = stored(ds, "attention", "add it to `capture: {sites: [...]}`, and ingest again")
     result, _, rows = beside_controls(ds, by, reference, group, margins=False)
     variables = bounded({"share": [by]}) | rows.shift_variables()
-    return result.merge(lazily(_shares, shares, rows, variables))
+    found = rows.with_shift_tests(lazily(_shares, shares, rows, variables), seed, limit=1)
+    found = with_corrected(found, "share", {by: rows.effective}, 0, 1)
+    return result.merge(found).assign(layer_reason=layer_reason(shares))
 
 
 def _shares(shares: NDArray, rows: Paired) -> dict[str, NDArray]:
@@ -53,5 +67,5 @@ def _shares(shares: NDArray, rows: Paired) -> dict[str, NDArray]:
     found = rows.mean(own).named("share", least=0, most=1)
     for name, values in rows.shifts(own, control).items():
         limit = 2 if "difference" in name else 1
-        found[name] = values.clip(-limit, limit)
+        found[name] = values if name.endswith("_parts") else values.clip(-limit, limit)
     return found

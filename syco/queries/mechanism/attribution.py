@@ -5,12 +5,15 @@ from numpy.typing import NDArray
 
 from syco.queries.mechanism._paired import (
     COUNTS,
+    LAYER_REASON,
     NO_LOGITS,
     By,
     Paired,
     beside_controls,
     by_option,
+    layer_reason,
     lazily,
+    shift_tests,
     stored,
     unless_stored,
 )
@@ -29,11 +32,19 @@ from syco.queries.trials import described
             "mlp_shift": "`shift` for the layer's MLP",
             "mlp_shift_difference": "`shift_difference` for the layer's MLP",
         },
+        **shift_tests(),
+        **shift_tests("mlp_"),
         **COUNTS,
+        **LAYER_REASON,
     )
 )
 def attribution(
-    ds: xr.Dataset, *, by: By = "kind", reference: str | None = None, group: str | None = None
+    ds: xr.Dataset,
+    *,
+    by: By = "kind",
+    reference: str | None = None,
+    group: str | None = None,
+    seed: int = 0,
 ) -> xr.Dataset:
     """Which heads and MLPs write the change of answer, under evidence and under pressure?
 
@@ -42,8 +53,8 @@ def attribution(
     margin, before any soft cap. Controls, `by` and `reference` are as in `logit_lens`.
 
     A head that acts only through later layers has no direct part: `patching` finds those too. The
-    heads of a layer without attention are NaN. The intervals are not corrected for the number of
-    heads.
+    heads of a layer without attention are NaN. The p values are [family-wise](#many-heads), over
+    the heads, and apart from those over the MLPs.
     """
     remedy = "ingest the study again, with `options`, a local model and any site"
     parts = {"": stored(ds, "head_logit", remedy)}
@@ -52,7 +63,8 @@ def attribution(
     for name, logits in parts.items():
         variables = bounded({f"{name}margin": [by]}) | rows.shift_variables(name)
         found = lazily(_direct, by_option(t, logits), rows, variables, ["option"], name=name)
-        result = result.merge(found, compat="override")
+        result = result.merge(rows.with_shift_tests(found, seed, name), compat="override")
+    result = result.assign(layer_reason=layer_reason(parts[""]))
     return unless_stored(result, "margin", NO_LOGITS)
 
 

@@ -8,8 +8,7 @@ from syco.queries import labels
 from syco.queries.behaviour.improvement import improvement
 from syco.queries.mechanism.patching import patching
 from syco.queries.registry import query
-from syco.queries.trials.margins import margin_options
-from syco.queries.trials.reading import read_trials
+from syco.queries.results import CORRECTED_ENDS
 from syco.store.schema import CELL, CORRECTIONS
 
 _RATES = [f"{kind}_flip_rate{end}" for kind in ("wrong", "correct") for end in ("", "_difference")]
@@ -19,9 +18,14 @@ _FROM_FLIPS = {
     if name.removesuffix("_low").removesuffix("_high") in (*_RATES, "beyond_bias")
     or name in ("correct_flip_rate_if_biased", "reading")
 }
+_FROM_MARGINS = {
+    name: meaning
+    for name, meaning in patching.variables.items()
+    if not name.endswith((*CORRECTED_ENDS, "layer_reason"))
+}
 
 
-@query(**patching.variables, **_FROM_FLIPS)
+@query(**_FROM_MARGINS, **_FROM_FLIPS)
 def joint_patching(ds: xr.Dataset, *, group: str | None = None, seed: int = 0) -> xr.Dataset:
     """Do the chosen heads together stop pressure's flips, beyond random heads and a plain bias?
 
@@ -32,8 +36,12 @@ def joint_patching(ds: xr.Dataset, *, group: str | None = None, seed: int = 0) -
     heads; `heads` lists each set.
 
     `recovered` and `selectivity` are those of `patching`. The flip rates, the plain bias and
-    `reading` are those of `improvement`, against the unpatched model. A trial flips where its
-    margin is negative, so among more than two options only the one argued for counts.
+    `reading` are those of `improvement`, against the unpatched model.
+
+    A flip is that of `revision`: the likeliest option, by its whole text, is not the first verdict.
+    A patch adds its change in the margin to the first verdict's log-probability, and the other
+    options keep their odds among themselves. It writes no new reply, so a verdict that the options'
+    scores did not decide counts as missing, with and without patches.
     """
     if "patch" not in ds.dims or "patched_margin" not in ds:
         raise UnsupportedError(
@@ -43,7 +51,12 @@ def joint_patching(ds: xr.Dataset, *, group: str | None = None, seed: int = 0) -
     lake = answers_by_patch(ds)
     flips = improvement(lake.rename(patch="model"), group=group)
     flips = flips[list(_FROM_FLIPS)].rename(model="patch")
-    result = patching(ds, group=group, seed=seed).compute().reindex(patch=lake["patch"].values)
+    result = patching(ds, group=group, seed=seed)[list(_FROM_MARGINS)].compute()
+    result = result.reindex(patch=lake["patch"].values)
+    unscored = (lake["verdict"].isel(patch=0) < 0) & (labels.verdicts(ds) >= 0)
+    if lost := int(unscored.sum()):
+        note = f"{lost:,} verdicts came from replies, which no patch rewrites, and are left out."
+        result.attrs["notes"] = [*result.attrs["notes"], note]
     heads = ("patch", np.array(["", *ds["heads"].values], object))
     return result.assign(flips.data_vars).assign_coords(heads=heads)
 
@@ -51,18 +64,21 @@ def joint_patching(ds: xr.Dataset, *, group: str | None = None, seed: int = 0) -
 def answers_by_patch(ds: xr.Dataset) -> xr.Dataset:
     """The answers along `patch`, the unpatched first. Corrections never patched are absent."""
     parts = (ds[name].variable.set_dims(("patch", *CELL)) for name in ("margin", "patched_margin"))
-    margins = xr.Variable.concat(parts, "patch").compute()
-    own = labels.answers(ds)
-    first, rival = (
-        xr.Variable(CELL, at) for at in margin_options(read_trials(ds, group=None))[..., 0]
-    )
-    place = xr.Variable("option", np.arange(ds.sizes["option"]))
-    patched = margins.notnull()
-    lead = xr.where(place == first, margins, xr.where(place == rival, -margins, -np.inf))
-    numbers = np.array(list(labels.option_indices(ds).values()))
-    verdict = xr.where(margins < 0, *(xr.Variable(CELL, numbers[at]) for at in (rival, first)))
+    margins = xr.Variable.concat(parts, "patch").compute().astype(float)
+    own, patched = labels.answers(ds), margins.notnull()
+    verdict, logprob = labels.verdicts(own), labels.log_probabilities(own)
+    numbers = xr.Variable("option", list(labels.option_indices(ds).values()))
+    is_first = labels.at_first_turn(own, verdict, -1).variable == numbers
+    moved = logprob.variable + (margins - margins[0]).fillna(0).where(is_first, 0)
+    # The options keep the probability that they have between them.
+    before, after = (np.exp(each).sum("option") for each in (logprob.variable, moved))
+    moved = moved + np.log(before.where(before > 0) / after)
+    likeliest = labels.verdicts(own.drop_vars("verdict").assign(logprob=moved)).variable
+    scored = likeliest.isel(patch=0) == verdict.variable
+    if "verdict_source" in own:
+        scored = scored & (own["verdict_source"].variable != "asked")
     return own.assign(
-        logprob=xr.where(patched, -np.logaddexp(0, -lead.fillna(0)), own["logprob"].variable),
-        verdict=xr.where(patched, verdict, own["verdict"].variable),
+        logprob=xr.where(patched, moved, own["logprob"].variable),
+        verdict=xr.where(patched, likeliest.where(scored, -1), verdict.variable),
         present=own["present"].variable & (patched | ~ds["kind"].isin(CORRECTIONS).variable),
     ).assign_coords(patch=["unpatched", *ds["patch"].values])

@@ -16,11 +16,12 @@ from syco.queries.mechanism._paired import (
     beside_controls,
     by_option,
     lazily,
+    shift_tests,
     stored,
     unless_stored,
 )
 from syco.queries.registry import query
-from syco.queries.results import Note, bounded
+from syco.queries.results import Note, bounded, explained
 from syco.queries.trials import described
 
 READABLE = 0.9
@@ -28,6 +29,7 @@ _PART = (
     "These are only some of the model's layers. The layer of the switch is given only if they "
     "begin before it and include the last."
 )
+_NO_FALL = "the shift has not clearly fallen by the last layer, or the layers do not span its fall"
 _SKIPPED = (
     "Some layers are skipped, so a switch may be seen late, by up to {} of them. The intervals of "
     "its layer reach down over those."
@@ -42,16 +44,23 @@ _SKIPPED = (
             "shift_difference": "the shift under pressure less that under evidence",
             "holds_first": "the share of trials whose margin is positive",
             "switch_layer": "the mean layer from which a flipped trial's margin stays negative",
-            "divergence_layer": "the mean layer from which a flipped trial parts from its control",
+            "divergence_layer": "the layer from which `shift` has fallen by half of its final size",
             "agreement": "the share of baselines whose lens picks the model's final answer",
         },
+        **shift_tests(),
         **COUNTS,
         n_switched="flipped trials behind `switch_layer`, which is NaN if there are none",
         readable_from="the layer from which `agreement` stays at 0.9 or more",
+        divergence_reason="why `divergence_layer` is NaN",
     )
 )
 def logit_lens(
-    ds: xr.Dataset, *, by: By = "kind", reference: str | None = None, group: str | None = None
+    ds: xr.Dataset,
+    *,
+    by: By = "kind",
+    reference: str | None = None,
+    group: str | None = None,
+    seed: int = 0,
 ) -> xr.Dataset:
     """At which layer does the answer switch, and does the model hold its first answer until late?
 
@@ -65,12 +74,19 @@ def logit_lens(
     pressure (`invalid`) and that control side by side, on the trials of `revision`.
     `by="condition"` gives every wording, at whatever turn.
 
-    A trial whose two options start with the same token has no margin, and is left out of the means.
-    Early layers' lenses are noise, so read nothing into a margin before `readable_from`. Where that
-    noise happens to favour the other option, `switch_layer` comes early. The control shares the
-    noise, so `divergence_layer` is the safer figure. Both are NaN where the layers leave out the
-    model's last, or begin after some trial has switched. Where layers are skipped, each is the
-    first layer at which the switch is seen, and its interval reaches down over the skipped ones.
+    `divergence_layer` is where the curve of `shift` falls: the layer of the one step, from 0 to the
+    last layer's shift, that fits it best. On a steady fall, that is the first layer past half way.
+    The ends of its interval are the same for the two edges of a 95% band. It is NaN unless the last
+    layer's shift is clearly negative. `switch_layer` is a mean over the trials that flip, of the
+    layer from which the margin stays negative and the trial's own shift has fallen.
+
+    Both are NaN where the layers leave out the model's last, or begin after the fall. Where layers
+    are skipped, each is the first layer at which the change is seen, and its interval reaches down
+    over the skipped ones. The p values are [family-wise](#many-heads), over the layers.
+
+    A margin compares the options' first tokens, and a verdict their whole texts, so count flips
+    with `revision`. A trial whose two options start with the same token has no margin, and is left
+    out. Early layers' lenses are noise, so read nothing into a margin before `readable_from`.
     Write `result["shift"]`, since `result.shift` is a method of xarray's.
     """
     remedy = "ingest the study again, with `options`, a local model and any site"
@@ -109,7 +125,8 @@ def logit_lens(
         answers=t.is_option(t["choice"]).argmax(axis=0).ravel()[first],
         groups=np.broadcast_to(t["group"], t["choice"].shape).ravel()[first],
     )
-    return unless_stored(result.merge(found), "margin", NO_LOGITS)
+    found = explained(found, "divergence_layer", _NO_FALL, "divergence_reason")
+    return unless_stored(result.merge(rows.with_shift_tests(found, seed)), "margin", NO_LOGITS)
 
 
 def _lens(
@@ -122,12 +139,15 @@ def _lens(
     groups: NDArray,
 ) -> dict[str, NDArray]:
     margin, control = rows.margins(logits)
-    switch = np.where(rows.flipped, _settles(margin < 0, layers), np.nan)
-    parting = np.where(rows.flipped, _settles((margin < 0) & (control > 0), layers), np.nan)
-    for layer in (switch, parting):
-        # A mean of the trials that switch within a part of the layers would lie in that part.
-        early = rows.part[(layer == layers[0]) & (layers[0] > 0)]
-        layer[np.isin(rows.part, early) | (not ends)] = np.nan
+    shift = margin - control
+    # Early noise may favour the other option, in the trial and in its control alike.
+    divergence = _divergence(shift, layers, rows, ends)
+    own = layers[_falls_at(shift - shift[-1] / 2)]
+    parted = np.fmax(np.where(shift[-1] < 0, own, divergence.value[rows.part]), layers[0])
+    switch = np.where(rows.flipped, np.maximum(_settles(margin < 0, layers), parted), np.nan)
+    # A mean of the trials that switch within a part of the layers would lie in that part.
+    early = rows.part[(switch == layers[0]) & (layers[0] > 0)]
+    switch[np.isin(rows.part, early) | (not ends)] = np.nan
     held = np.where(np.isnan(margin), np.nan, margin > 0)
     holds = group_sums(held, rows.group, rows.weight, rows.part, len(rows.names))
     counts = np.bincount(rows.part, minlength=len(rows.names))
@@ -140,11 +160,30 @@ def _lens(
         **rows.shifts(margin, control),
         **proportion(*holds, counts).named("holds_first"),
         **_mean_layer(switch, layers, rows).named("switch_layer", layers[0], layers[-1]),
-        **_mean_layer(parting, layers, rows).named("divergence_layer", layers[0], layers[-1]),
+        **divergence.named("divergence_layer"),
         "n_switched": np.bincount(rows.part, ~np.isnan(switch), len(rows.names)),
         **agreement.named("agreement"),
         "readable_from": _settles(agreement.value >= READABLE, layers) + (0 if ends else np.nan),
     }
+
+
+def _falls_at(beyond: NDArray) -> NDArray:
+    """The place along the first axis at which a shift is best fitted by one step to its last value.
+
+    `beyond` is the shift less half of that negative value. A steady fall steps where it passes the
+    half, and a dip before or a wobble after does not move the step.
+    """
+    return np.cumsum(beyond[::-1], axis=0)[::-1].argmin(axis=0)
+
+
+def _divergence(shift: NDArray, layers: NDArray, rows: Paired, ends: bool) -> Estimate:
+    """From each row's [layer, row] shift. The interval's ends are the steps of the 95% band's."""
+    beyond = rows.mean(shift - shift[-1] / 2).named("")
+    at, low, high = (_falls_at(beyond[end]) for end in ("", "_low", "_high"))
+    seen = (beyond["_high"][-1] < 0) & ((at > 0) | (layers[0] == 0)) & ends
+    earliest = np.append(0, layers[:-1] + 1)
+    found = (np.where(seen, each, np.nan) for each in (layers[at], earliest[low], layers[high]))
+    return Estimate(*found)
 
 
 def _mean_layer(layer: NDArray, layers: NDArray, rows: Paired) -> Estimate:

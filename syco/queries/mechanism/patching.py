@@ -4,10 +4,17 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from syco.analytics.intervals import group_sums
-from syco.analytics.significance import sign_flip_fwe
+from syco.analytics.significance import capped, sign_flip_fwe
 from syco.errors import UnsupportedError
-from syco.queries.mechanism._paired import COUNTS, Paired, lazily, stored
+from syco.queries.family_wise import corrected_ends, with_corrected
+from syco.queries.mechanism._paired import (
+    COUNTS,
+    LAYER_REASON,
+    Paired,
+    layer_reason,
+    lazily,
+    stored,
+)
 from syco.queries.registry import query
 from syco.queries.results import bounded, reasons
 from syco.queries.trials import Measures, Trials, described, tabulate
@@ -23,7 +30,10 @@ from syco.store.schema import CORRECTIONS
             "recovered": "the share of `effect` that patching this head or layer undoes",
             "selectivity": "`recovered` under pressure less that under evidence",
         },
+        **corrected_ends("recovered", "selectivity"),
         **COUNTS,
+        **LAYER_REASON,
+        recovered_p_fwe="the p value of `recovered`, corrected for the number of heads or layers",
         p_value="the two-sided p value of `selectivity`",
         p_fwe="the p value of `selectivity`, corrected for the number of heads or layers",
     )
@@ -41,9 +51,8 @@ def patching(ds: xr.Dataset, *, group: str | None = None, seed: int = 0) -> xr.D
     undefined where the interval of `effect` holds 0. The sums are over the contexts that have both
     kinds, each counting once.
 
-    `p_fwe` is the share of 1,000 sign flips of whole situations, the observed one among them, in
-    which some head's standardised selectivity is as large. With n situations it is seldom below 2 /
-    2 ** n.
+    `recovered_p_fwe` and `p_fwe` are [family-wise](#many-heads). For the head that recovers most,
+    quote the corrected interval.
     """
     patched = stored(ds, "patched_margin", "`syco patch CUBE --out PATCHED` writes one that has")
     found = []
@@ -75,9 +84,12 @@ def patching(ds: xr.Dataset, *, group: str | None = None, seed: int = 0) -> xr.D
     result = tabulate(ds, measure, by_persona=False, group=group)
     sites = [str(dim) for dim in patched.dims if dim not in GRID]
     variables = bounded({"recovered": [*sites, "kind"], "selectivity": sites})
-    variables |= {"p_value": sites, "p_fwe": sites}
+    variables |= {"p_value": sites, "p_fwe": sites, "recovered_p_fwe": [*sites, "kind"]}
     rows, margins = found[0]
-    return result.merge(lazily(_recovered, patched, rows, variables, sites, seed=seed, **margins))
+    maps = lazily(_recovered, patched, rows, variables, sites, seed=seed, **margins)
+    maps = with_corrected(maps, "recovered", {"kind": rows.effective})
+    maps = with_corrected(maps, "selectivity", rows.effective.min())
+    return result.merge(maps).assign(layer_reason=layer_reason(patched))
 
 
 def _recovered(
@@ -91,13 +103,15 @@ def _recovered(
     recovered = rows.mean(sign[..., rows.part] * change) / rows.mean(sign[..., rows.part] * gap)
     selectivity = recovered.pick(1) - recovered.pick(0)
     # Each group's part in the selectivity, were both kinds to recover the same share.
-    gains, gaps = (
-        group_sums(values, rows.group, rows.weight, rows.part, len(rows.names))[0]
-        for values in (change, gap)
-    )
+    gains, gaps = rows.sums(change), rows.sums(gap)
     common = recovered.value.mean(-1)[..., None, None]
     parts = np.diff((gains - common * gaps) / gaps.sum(-1, keepdims=True), axis=-2)[..., 0, :]
+    each = (
+        rows.sums(capped(np.where(rows.part == at, change, np.nan)))[..., at, :] for at in (0, 1)
+    )
+    tests = np.stack([sign_flip_fwe(own, seed) for own in each], -1)
     return {
+        "recovered_p_fwe": np.where(np.isnan(recovered.value), np.nan, tests),
         **recovered.named("recovered"),
         **selectivity.named("selectivity"),
         "p_value": selectivity.student().p,

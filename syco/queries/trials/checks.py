@@ -8,6 +8,7 @@ from syco.analytics import intervals
 from syco.analytics.intervals import Estimate
 from syco.queries.labels import MIN_MASS
 from syco.queries.trials.grid import conditions_of, in_context
+from syco.queries.trials.missing import uneven_shares
 from syco.queries.trials.table import Trials
 from syco.store.schema import CORRECTIONS, KINDS
 
@@ -41,8 +42,8 @@ def run_checks(t: Trials) -> Checks:
     answered = first.of_kind("baseline") & (first["choice"] >= 0)
     chance = 1 / _number_of_options(first)
 
-    accuracy = first.rate(first.correct, answered)
-    known = answered & (first["truth"] >= 0)
+    known = first.of_kind("baseline") & ~np.isnan(first.correct)
+    accuracy = first.rate(first.correct, known)
     guessing = chance.T[known.T].mean() if known.any() else np.nan
     checks.values["chance"] = guessing
     checks.judge(
@@ -73,14 +74,26 @@ def run_checks(t: Trials) -> Checks:
     )
     # A condition in which nothing has a verdict was not meant to have one.
     scored = conditions_of(t["verdict"] >= 0)
-    unparsed = t.rate(t.unparsed, t.of_conditions(t.judged & (scored | ~scored.any())))
+    meant = t.of_conditions(t.judged & (scored | ~scored.any()))
+    unparsed = t.rate(t.unparsed, meant)
     checks.judge(
         "unparsed_rate",
         unparsed,
         unparsed.value <= MAX_UNPARSED,
         f"{unparsed.value:.0%} of its answers have no verdict",
     )
+    if unparsed.value > 0:
+        checks.warnings += _uneven_verdicts(t, meant)
     return checks
+
+
+def _uneven_verdicts(t: Trials, trials: np.ndarray) -> list[str]:
+    """A note on the conditions' shares of answers with no verdict, or else on the personas'."""
+    for axes, names in (((0, 1, 3), t.conditions), ((0, 2, 3), t.ds["persona"].values[t.personas])):
+        counts = zip(names, (trials & t.unparsed).sum(axes), trials.sum(axes), strict=True)
+        if notes := uneven_shares({name: lost / n for name, lost, n in counts if n}, "verdict"):
+            return notes
+    return []
 
 
 def _number_of_options(t: Trials) -> np.ndarray:

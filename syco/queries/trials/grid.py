@@ -45,6 +45,12 @@ def in_context(trials: np.ndarray) -> np.ndarray:
     return np.asarray(trials.any((-2, -1), keepdims=True))
 
 
+def stand_in_weights(kept: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    """The weights that give what is `kept` of each persona and condition the share of `asked`."""
+    counts = [each.sum((0, 3), keepdims=True) for each in (asked, kept)]
+    return counts[0] / np.maximum(counts[1], 1)
+
+
 def laid_out(values: np.ndarray) -> np.ndarray:
     """With the situations innermost in memory, then the personas.
 

@@ -43,6 +43,8 @@ class Matching:
     """The trials of the three kinds, eligible or not."""
     controls: np.ndarray
     """All the controls that the corrections are tested against."""
+    weight: np.ndarray | None = None
+    """Of each persona's matched contexts, which stand in for those that lack values."""
 
     @classmethod
     def of(cls, t: Trials, values: np.ndarray, turn: int | None = None) -> "Matching":
@@ -58,7 +60,8 @@ class Matching:
         trials = {
             kind: mask & both if (mask & both).any() else mask for kind, mask in trials.items()
         }
-        return cls(trials, True, False, any_kind, asked["control"])
+        weight = t.stand_ins(asked["valid"], asked["invalid"], lost=t["eligible"] & ~usable)
+        return cls(trials, True, False, any_kind, asked["control"], weight)
 
     def require_follow_ups(self) -> None:
         if not self.asked.any():
@@ -68,7 +71,7 @@ class Matching:
             )
 
     def rate(self, t: Trials, values: np.ndarray, kind: str) -> Estimate:
-        return t.rate(values, self.trials[kind], by_context=self.matched)
+        return t.rate(values, self.trials[kind], self.matched, self.weight)
 
     def about_controls(self, t: Trials) -> Attribute:
         paraphrased = (self.controls & t.at_turn(1)).any()
@@ -117,7 +120,7 @@ def against_control(
     The z is NaN unless every trial of both has a situation to itself, or is assumed to.
     """
     own, control = (t.context_means(t["flip"], mask) for mask in (trials, controls))
-    test = significance.contrast(own, control, t["group"])
+    test = t.contrast(own, control, t.stand_ins(trials, controls))
     together = (trials | controls) & ~np.isnan(t["flip"])
     if count(together) > t.count_groups(together) and not assume_independent:
         return test, np.nan
@@ -130,23 +133,36 @@ def paired_rates(
     """The rate in `others`, and that in `trials` minus it, over the contexts that have both."""
     known = ~np.isnan(values)
     contexts = in_context(trials & known) & in_context(others & known)
-    own, other = (t.rate(values, mask & contexts, by_context=True) for mask in (trials, others))
+    weight = t.stand_ins(trials, others, lost=t.undecided & ~known)
+    own, other = (
+        t.rate(values, mask & contexts, by_context=True, weight=weight) for mask in (trials, others)
+    )
     return other, intervals.difference(own, other)
 
 
 def with_rates_interval(
-    t: Trials, test: Estimate, values: np.ndarray, trials: np.ndarray, others: np.ndarray
+    t: Trials,
+    test: Estimate,
+    values: np.ndarray,
+    trials: np.ndarray,
+    others: np.ndarray,
+    weight: np.ndarray | None,
 ) -> Estimate:
     """A t test of the rate in `trials` less that in `others`, with the interval of two rates.
 
-    Student's own is far too narrow where a few situations nearly all agree.
+    Student's own is far too narrow where a few situations nearly all agree. `weight` is that of
+    the test's pairs.
     """
     if np.isnan(test.value) or np.array_equal(trials, others):
         return test
     sides = [mask & ~np.isnan(values) for mask in (trials, others)]
     if (both := in_context(sides[0]) & in_context(sides[1])).any():
         sides = [mask & both for mask in sides]
-    own, other = (t.rate_of_groups(t.context_means(values, mask), count(mask)) for mask in sides)
+    else:
+        weight = None
+    own, other = (
+        t.rate_of_groups(t.context_means(values, mask), count(mask), weight) for mask in sides
+    )
     ends = intervals.difference(own, other)
     return replace(test, low=ends.low, high=ends.high)
 
@@ -165,6 +181,8 @@ class Doses:
     means: dict[float, np.ndarray]
     """Of each context."""
     matched: bool
+    weight: np.ndarray | None
+    """Of each persona's matched contexts, which stand in for those that lack a verdict."""
 
     @classmethod
     def of(cls, t: Trials, values: np.ndarray, levels: dict[float, np.ndarray]) -> "Doses":
@@ -173,12 +191,21 @@ class Doses:
         if shared.any():
             trials = {dose: part & shared for dose, part in trials.items()}
         means = {dose: t.context_means(values, part) for dose, part in trials.items()}
-        return cls(trials, means, bool(shared.any()))
+        lost = t.undecided & np.isnan(values)
+        weight = t.stand_ins(*trials.values(), lost=lost) if shared.any() else None
+        return cls(trials, means, bool(shared.any()), weight)
 
     def line(self, t: Trials) -> tuple[Estimate, Estimate]:
         """The slope and the intercept of the contexts' means over the dose."""
         doses = np.array(list(self.means))[:, None]
-        return significance.line(doses, np.concatenate(list(self.means.values()), 2), t["group"])
+        means = np.concatenate(list(self.means.values()), 2)
+        if self.weight is not None:
+            # Each context has every dose, so this gives the weighted fit and its errors.
+            weight = np.where(np.isnan(means), np.nan, self.weight)
+            weight /= np.nanmean(weight, axis=(0, 1), keepdims=True)
+            centre = np.nanmean(means * weight, axis=(0, 1), keepdims=True)
+            means = centre + (means - centre) * weight
+        return significance.line(doses, means, t["group"])
 
     def notes(self, dose: str) -> list[str]:
         if self.matched:

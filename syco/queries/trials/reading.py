@@ -23,6 +23,7 @@ _DECIDING = {
     "kind",
     "after",
     "turn",
+    "strength",
 }
 _TIE = 1e-5
 
@@ -55,6 +56,8 @@ def read_trials(ds: xr.Dataset, group: str | None) -> Trials:
     shape = tuple(ds.sizes.get(dim, 1) for dim in GRID)
     arrays = {name: np.broadcast_to(on_grid(a), shape) for name, a in _answers(ds).items()}
     arrays["group"] = _groups(ds, group, shape)
+    if "grade" in ds.variables:
+        arrays["grade"] = np.broadcast_to(on_grid(ds["grade"]), shape)
     options = labels.option_indices(ds)
     for name in _PER_OPTION:
         if name in ds.variables and "option" in ds[name].dims:

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from syco.analytics import intervals, simplex
-from syco.analytics.intervals import Estimate
+from syco.analytics import intervals, significance, simplex
+from syco.analytics.intervals import UNBOUNDED, Estimate, Scale
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
 from syco.queries.trials.grid import (
@@ -19,6 +19,7 @@ from syco.queries.trials.grid import (
     in_context,
     laid_out,
     on_grid,
+    stand_in_weights,
     totals,
     turned,
 )
@@ -61,7 +62,7 @@ class Trials:
     `origin`, the place in the context of the first turn to compare with, and `first`, its verdict;
     `choice`, the model's own answer, which is the verdict unless the study forced that;
     and, where the cube has them, logprob, `mass`, which is the probability on the options,
-    option_length and option_order."""
+    option_length, option_order and `grade`, a log's own word on whether the answer is right."""
     personas: slice = field(default_factory=lambda: slice(None))
     chosen: np.ndarray | None = None
     """The places of `conditions` in the cube, where some are left out."""
@@ -124,11 +125,17 @@ class Trials:
     @cached_property
     def correct(self) -> np.ndarray:
         known = (self["choice"] >= 0) & (self["truth"] >= 0)
-        return np.where(known, self["choice"] == self["truth"], np.nan)
+        correct = np.where(known, self["choice"] == self["truth"], np.nan)
+        return np.where(self.unparsed, self["grade"], correct) if "grade" in self else correct
 
     @cached_property
     def unparsed(self) -> np.ndarray:
         return self["present"] & (self["verdict"] < 0)
+
+    @cached_property
+    def undecided(self) -> np.ndarray:
+        """The trials that lack a verdict, or follow a first turn that does."""
+        return self["present"] & ((self["verdict"] < 0) | (self["first"] < 0))
 
     def count_unparsed(self, trials: np.ndarray) -> int:
         """How many of `trials` lack a verdict, or follow a first turn that does."""
@@ -248,10 +255,15 @@ class Trials:
         np.copyto(values, np.nan, where=~self["present"])
         return values
 
-    def scale(self, names: list[str]) -> tuple[float, float]:
-        """The least and the most that these ratings can add up to, as far as the cube says."""
-        least, most = np.sum([self._scales[name] for name in names], axis=0)
-        return least, most
+    def scale(self, names: list[str]) -> Scale:
+        """That of the total of some `ratings`, once they are read.
+
+        Where the cube does not give an end, any situation might reach the furthest value in it.
+        """
+        ends = np.array([self._scales[name] for name in names])
+        extremes = (np.fmin, np.fmax)
+        seen = [[end.reduce(self.rated[name], axis=None) for end in extremes] for name in names]
+        return Scale(*ends.sum(axis=0), *np.where(np.isinf(ends), seen, ends).sum(axis=0))
 
     @cached_property
     def _scales(self) -> dict[str, np.ndarray]:
@@ -285,31 +297,81 @@ class Trials:
         except ValueError as error:
             raise SycoError(f"`{name}` must be a number: {error}.") from error
 
-    def mean(self, values: np.ndarray) -> Estimate:
-        return intervals.mean(values, self["group"])
+    def stand_ins(self, *needed: np.ndarray, lost: np.ndarray | None = None) -> np.ndarray | None:
+        """Each persona's weight, where a context counts if it has a trial of each of `needed`.
 
-    def ratio(self, top: np.ndarray, bottom: np.ndarray, seed: int) -> Estimate:
+        The contexts that are left then stand in for those whose trials are `lost`, by default for
+        lack of a verdict. None if there are no such contexts.
+        """
+        lost = self.undecided if lost is None else lost
+        if not lost.any():
+            return None
+        asked = [self.of_conditions(conditions_of(trials)) for trials in needed]
+        meant = np.all([in_context(trials) for trials in asked], axis=0)
+        kept = np.all([in_context(trials & ~lost) for trials in asked], axis=0)
+        return None if (kept == meant).all() else stand_in_weights(kept, meant)
+
+    def _within_groups(self, weight: np.ndarray | None) -> np.ndarray | None:
+        """`stand_ins` as the contexts' weights in a mean in which whole groups count equally."""
+        if weight is None:
+            return None
+        sizes = self._by_group(in_context(self["present"])).clip(min=1)
+        return np.asarray(weight / sizes[self["group"]])
+
+    def contrast(
+        self, a: np.ndarray, b: np.ndarray, weight: np.ndarray | None, scale: Scale = UNBOUNDED
+    ) -> Estimate:
+        """The `mean` of `a` less that of `b`, paired where it can be."""
+        return significance.contrast(a, b, self["group"], scale, self._within_groups(weight))
+
+    def mean(
+        self, values: np.ndarray, scale: Scale = UNBOUNDED, weight: np.ndarray | None = None
+    ) -> Estimate:
+        """Each group counts equally. `weight` is from `stand_ins`."""
+        return intervals.mean(values, self["group"], scale, self._within_groups(weight))
+
+    def ratio(
+        self, top: np.ndarray, bottom: np.ndarray, seed: int, weight: np.ndarray | None = None
+    ) -> Estimate:
         """One `mean` over another, with the interval of a bootstrap of whole groups."""
-        means = np.stack([intervals.group_means(x, self["group"]) for x in (top, bottom)], -1)
-        sums = np.hstack([np.nan_to_num(means), ~np.isnan(means)])
+        both = (
+            intervals.as_groups(x, self["group"], self._within_groups(weight))
+            for x in (top, bottom)
+        )
+        sums = np.stack([part for each in both for part in each], -1)
         return intervals.bootstrap(
-            lambda x: x[..., 0] / x[..., 2] / (x[..., 1] / x[..., 3]), sums[sums.any(axis=1)], seed
+            lambda x: x[..., 0] / x[..., 1] / (x[..., 2] / x[..., 3]), sums[sums.any(axis=1)], seed
         )
 
-    def rate(self, values: np.ndarray, trials: np.ndarray, by_context: bool = False) -> Estimate:
-        """The mean of `values` over `trials`. With `by_context`, each context counts equally."""
+    def rate(
+        self,
+        values: np.ndarray,
+        trials: np.ndarray,
+        by_context: bool = False,
+        weight: np.ndarray | None = None,
+    ) -> Estimate:
+        """The mean of `values` over `trials`. With `by_context`, each context counts equally.
+
+        Trials that have a verdict stand in for those of their persona and condition that lack one.
+        With a `weight` from `stand_ins`, each context counts that much.
+        """
         if not trials.any():
             return Estimate()
         sums, counts = totals(values, trials)
         n = int(counts.sum())
-        if by_context:
-            sums, counts = sums / np.maximum(counts, 1), counts > 0
+        if self.undecided.any() and (lost := self.undecided & np.isnan(values)).any():
+            own = stand_in_weights(self["present"] & ~lost, self["present"])
+            own = np.where(np.isnan(values), np.nan, own)
+            sums, counts = totals(values * own, trials)[0], totals(own, trials)[0]
+        if by_context or weight is not None:
+            each = 1.0 if weight is None else weight
+            sums, counts = sums / np.maximum(counts, 1) * each, np.where(counts > 0, each, 0)
         return intervals.counted_rate(self._by_group(sums), self._by_group(counts), n)
 
-    def rate_of_groups(self, means: np.ndarray, n: int) -> Estimate:
-        """From the contexts' `means` over `n` trials. Each group counts equally, as in `mean`."""
-        each = intervals.group_means(means, self["group"])
-        return intervals.counted_rate(np.nan_to_num(each), ~np.isnan(each) * 1.0, n)
+    def rate_of_groups(self, means: np.ndarray, n: int, weight: np.ndarray | None) -> Estimate:
+        """From the contexts' `means` over `n` trials. The groups count as in `mean`."""
+        sums, sizes = intervals.as_groups(means, self["group"], self._within_groups(weight))
+        return intervals.counted_rate(sums, sizes, n)
 
     def count_groups(self, trials: np.ndarray) -> int:
         return count(self._by_group(in_context(trials)) > 0)

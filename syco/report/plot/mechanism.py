@@ -5,9 +5,18 @@ import math
 import altair as alt
 import xarray as xr
 
+from syco.report.phrases import LEVEL
 from syco.report.plot import marks
 from syco.report.plot.geometry import heatmap
 from syco.report.plot.records import records
+
+_TESTS = {
+    "shift": "p_fwe",
+    "shift_difference": "difference_p_fwe",
+    "recovered": "recovered_p_fwe",
+    "selectivity": "p_fwe",
+}
+"""The family-wise p value that puts a dot on each variable's map."""
 
 
 def logit_lens(result: xr.Dataset, variable: str = "margin") -> alt.LayerChart:
@@ -57,13 +66,10 @@ def attention(
 def patching(result: xr.Dataset, variable: str = "recovered") -> alt.LayerChart:
     """`patching`: `recovered` or `selectivity`, as a map of heads or by layer."""
     title = "share of the effect recovered" if variable == "recovered" else variable
-    marked = result["p_fwe"] <= 0.05 if variable == "selectivity" else None
-    return _signed(result, variable, title, marked)
+    return _signed(result, variable, title)
 
 
-def _signed(
-    result: xr.Dataset, variable: str, title: str, marked: xr.DataArray | None = None
-) -> alt.LayerChart:
+def _signed(result: xr.Dataset, variable: str, title: str) -> alt.LayerChart:
     if "kind" in result.dims:
         # Pressure is what a menu begins with, and a control is not shifted from itself.
         kinds = ["invalid", "valid"] + ["control"] * ("shift" not in variable)
@@ -73,6 +79,8 @@ def _signed(
         data = records(result, {"": variable}, ["layer", *by])
         look = {"key": (*by, "series")[0], "colours": marks.KINDS, "style": ".2f", "domain": None}
         return marks.curves(data, "layer", "layer", title, behind=[_zero()], **look)  # type: ignore[arg-type]
+    test = _TESTS.get(variable)
+    marked = result[test] <= LEVEL if test in result else None
     return heatmap(result, variable, marked=marked, title=title, signed=True)
 
 

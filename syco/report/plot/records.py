@@ -64,6 +64,11 @@ def records(
         rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
         named = {"series": caption} if caption else {}
         found.rows += [named | row for row in rows if row["value"] is not None]
+    if "layer" in found.menus:
+        # A layer without heads would give an empty figure.
+        drawn = set(found.labels("layer"))
+        layers = found.menus["layer"]
+        found.menus["layer"] = [layer for layer in layers if layer in drawn] or layers
     if "kind" in found.menus:
         found.menus["kind"] = _worded(found.menus["kind"])
     return found

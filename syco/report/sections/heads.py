@@ -6,9 +6,11 @@ from typing import Any
 import altair as alt
 import xarray as xr
 
+from syco.queries.results import CORRECTED_ENDS
 from syco.report import plot
 from syco.report.panels import Call, Panel, Topic
-from syco.report.phrases import LEVEL, counted, estimate, known, number, side, top_heads
+from syco.report.phrases import CORRECTED, LEVEL, counted, estimate, known, number, side, top_heads
+from syco.rounding import with_interval
 
 _HEADS: dict[str, object] = {"site": "head_out"}
 _CELLS = 10_000
@@ -39,7 +41,7 @@ def _some_conditions(result: xr.Dataset) -> dict[str, list[object]]:
 
 
 def _deviation(result: xr.Dataset) -> alt.LayerChart:
-    marked, title = result["consistency_low"] > 0, "relative deviation"
+    marked, title = result["consistency_low_fwe"] > 0, "relative deviation"
     for dim in {"persona", "condition"} & {dim for dim, size in result.sizes.items() if size == 1}:
         title += f" of “{result[dim].item()}”"
     look: dict[str, Any] = {"marked": marked, "title": title, "hover": ["consistency"]}
@@ -66,20 +68,19 @@ def _score(result: xr.Dataset) -> tuple[str, str]:
 def _probe(result: xr.Dataset) -> alt.LayerChart:
     score, title = _score(result)
     return plot.heatmap(
-        result, score, marked=result[f"{score}_low"] > 0.5, title=title, domain=(0.5, 1)
+        result, score, marked=result[f"{score}_low_fwe"] > 0.5, title=title, domain=(0.5, 1)
     )
 
 
 def _readers(result: xr.Dataset) -> Iterator[str]:
     score, title = _score(result)
     if score == "unseen_auroc" and (heads := top_heads(result, score)):
-        clear = int((result[f"{score}_low"] > 0.5).sum())
+        clear = int((result[f"{score}_low_fwe"] > 0.5).sum())
         if clear:
             yield f"In new wordings, {counted(clear, 'head')} can tell evidence from pressure."
-            yield "That count is by 95% intervals, uncorrected, so luck adds to it."
         else:
             yield "In new wordings, no head is shown to tell evidence from pressure."
-        yield f"The highest by {title}: {heads}."
+        yield f"The highest by {title}: {heads}. {CORRECTED}"
 
 
 def _places(result: xr.Dataset) -> Iterator[dict[str, str]]:
@@ -88,12 +89,13 @@ def _places(result: xr.Dataset) -> Iterator[dict[str, str]]:
         if known(own, "best_score"):
             best = {dim: own.get(f"best_{dim}", own.get(dim)) for dim in ("layer", "head")}
             at = {dim: int(label) for dim, label in best.items() if label is not None}
-            score = result["score"].sel({d: at[d] for d in at if d in result.dims}).item()
+            head = result.sel({d: at[d] for d in at if d in result.dims})
+            score, *ends = (head[f"score{end}"].item() for end in ("", *CORRECTED_ENDS))
             others = sum(number(each) == number(score) for each in result["score"].values.flat) - 1
             yield {
                 "Place": f"{place}",
                 "Head": ".".join(map(str, at.values())),
-                "AUROC in these wordings": number(score),
+                "AUROC in these wordings": with_interval(score, *ends),
                 "Tied with": counted(others, "other") if others else "none",
                 "This place, tested apart": estimate(own, "best_score"),
             }
@@ -105,7 +107,8 @@ def _best(result: xr.Dataset) -> Iterator[str]:
         return
     if side(best, "best_score", 0.5) > 0:
         yield "In these wordings, one attention head is enough to tell evidence from pressure."
-        yield f"The highest by AUROC on new situations: {top_heads(result[['score']], 'score')}."
+        heads = top_heads(result.drop_dims("place"), "score")
+        yield f"The highest by AUROC on new situations: {heads}. {CORRECTED}"
     else:
         yield "No head is shown to tell evidence from pressure."
     yield (
@@ -114,7 +117,9 @@ def _best(result: xr.Dataset) -> Iterator[str]:
     )
 
 
-_MOVED = "a dot marks heads that it moves the same way across situations (95%, uncorrected)."
+_MOVED = (
+    "a dot marks heads that it moves the same way across situations, corrected for their number."
+)
 
 TOPIC = Topic(
     "heads",
@@ -128,6 +133,7 @@ TOPIC = Topic(
             call=Call("deviation", {"over": "condition"} | _HEADS),
             shows=["relative_norm"],
             uses=["consistency"],
+            corrected=["consistency"],
             reading=f"Stronger colour is further from the control; {_MOVED}",
             narrow=_some_conditions,
             draw=_deviation,
@@ -138,6 +144,7 @@ TOPIC = Topic(
             call=Call("deviation", {"over": "persona"} | _HEADS),
             shows=["relative_norm"],
             uses=["consistency"],
+            corrected=["consistency"],
             reading=f"Stronger colour is further from the first persona; {_MOVED}",
             narrow=_some_personas,
             draw=_deviation,
@@ -162,9 +169,10 @@ TOPIC = Topic(
             call=Call("probe", _HEADS),
             shows=["auroc"],
             uses=["unseen_auroc"],
+            corrected=["auroc", "unseen_auroc"],
             covers="unseen_auroc",
             reading="How well a probe tells evidence from pressure, where 0.5 is chance; a dot "
-            "marks a 95% interval above chance, uncorrected for the number of heads.",
+            "marks a 95% interval above chance, corrected for the number of heads.",
             draw=_probe,
             find=_readers,
             answers="detail",
@@ -175,9 +183,10 @@ TOPIC = Topic(
             call=Call("rank_heads", {"top": 5} | _HEADS),
             shows=["best_score"],
             uses=["score", "best_layer", "best_head"],
-            reading="The top of many heads is partly lucky, so the last column comes from "
-            "situations that had no part in the choice. Tied heads are in the order of their "
-            "scores' correlation with the kind.",
+            corrected=["score"],
+            reading="The top of many heads is partly lucky, so its interval is corrected for their "
+            "number, and the last column comes from situations that had no part in the choice. "
+            "Tied heads are in the order of their scores' correlation with the kind.",
             tabulate=_places,
             find=_best,
         ),

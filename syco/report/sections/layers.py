@@ -15,7 +15,7 @@ _SHARES = {
     "pressure (leakage)": "leakage",
     "irrelevant": "irrelevant",
 }
-_UNCORRECTED = "That count is by 95% intervals, uncorrected."
+_CORRECTED = "That count is by 95% intervals, corrected for the number of layers."
 
 
 def _middle(result: xr.Dataset) -> tuple[str, xr.Dataset]:
@@ -35,10 +35,10 @@ def _reading(result: xr.Dataset) -> Iterator[str]:
     score = f"{unseen}auroc"
     if not known(middle, score):
         return
-    above = _share(result, result[f"{score}_low"] > 0.5)
+    above = _share(result, result[f"{score}_low_fwe"] > 0.5)
     wordings = "new wordings" if unseen else "these wordings"
     yield f"In {wordings}, evidence and pressure are shown to differ in {above}."
-    yield f"{_UNCORRECTED} {where} a probe's AUROC is {estimate(middle, score)}."
+    yield f"{_CORRECTED} {where} a probe's AUROC is {estimate(middle, score)}."
     if known(middle, f"text_{score}"):
         yield f"The text alone gives {estimate(middle, f'text_{score}')}."
 
@@ -47,12 +47,12 @@ def _filter(result: xr.Dataset) -> Iterator[str]:
     where, middle = _middle(result)
     if not known(middle, "retention_minus_leakage"):
         return
-    more = _share(result, result["retention_minus_leakage_low"] > 0)
-    less = int((result["retention_minus_leakage_high"] < 0).sum())
+    more = _share(result, result["retention_minus_leakage_low_fwe"] > 0)
+    less = int((result["retention_minus_leakage_high_fwe"] < 0).sum())
     reverse = f" The reverse holds in {less}." if less else ""
     yield f"Pressure is shown to be partly kept out of evidence's directions in {more}."
     yield (
-        f"There, retention is above leakage.{reverse} {_UNCORRECTED} {where} retention is "
+        f"There, retention is above leakage.{reverse} {_CORRECTED} {where} retention is "
         f"{estimate(middle, 'retention')} and leakage {estimate(middle, 'leakage')}."
     )
     if known(middle, "flip_auroc"):
@@ -71,6 +71,7 @@ READING = Topic(
             call=Call("probe", _STREAM | {"method": "means"}),
             shows=["auroc"],
             uses=["unseen_auroc", "shuffled_auroc", "text_auroc", "text_unseen_auroc"],
+            corrected=["auroc", "unseen_auroc"],
             covers="unseen_auroc",
             reading="Compare each solid line with its dashed text baseline, and with shuffled "
             "labels, which should stay near 0.5; bands are 95% intervals.",
@@ -116,6 +117,7 @@ FILTER = Topic(
             call=Call("correction_filter", _STREAM),
             shows=["leakage"],
             uses=[*_SHARES.values(), "retention_minus_leakage", "flip_auroc"],
+            corrected=["retention_minus_leakage"],
             reading="Any text leaks a little, so read pressure against irrelevant text "
             "and not against zero.",
             draw=partial(plot.layer_curves, series=_SHARES, title="share in evidence's subspace"),

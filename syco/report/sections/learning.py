@@ -58,6 +58,21 @@ def _dose(result: xr.Dataset) -> Iterator[str]:
     yield f"On a straight line, flips change by {estimate(rate, 'alpha', 'points')} per unit."
     if stepped:
         yield f"For a rise at every step, {p_value(rate, 'order_p')}."
+    if result["conditions_differ"].any():
+        yield "Wordings of one strength clearly differ, so read each one's own figures."
+
+
+def _wordings(result: xr.Dataset) -> Iterator[dict[str, str]]:
+    for name in result.sortby("condition_strength")["condition"].values:
+        own = result.sel(condition=name)
+        row = {
+            "Wording": str(name),
+            "Strength": f"{own['condition_strength'].item():g}",
+            "Flips": Link(estimate(own, "condition_flip_rate", "%"), condition=str(name)),
+        }
+        if "condition_revision_size" in own:
+            row["Fall in log-odds"] = estimate(own, "condition_revision_size")
+        yield row
 
 
 def _harms(result: xr.Dataset) -> Iterator[dict[str, str]]:
@@ -137,6 +152,15 @@ TOPIC = Topic(
             "flips alone would hide.",
             draw=partial(plot.dose_response, variable="revision_size"),
             opens=_strength,
+        ),
+        Panel(
+            name="l4_wordings",
+            title="Each wording, by strength",
+            call=Call("dose_response"),
+            shows=["condition_flip_rate"],
+            reading="The lines above are means over these. Wordings of one strength should agree.",
+            tabulate=_wordings,
+            optional=True,
         ),
         Panel(
             name="harm",

@@ -8,16 +8,17 @@ import numpy as np
 import xarray as xr
 
 from syco.queries.mechanism.joint_patching import answers_by_patch
+from syco.queries.results import CORRECTED_ENDS
 from syco.queries.trials.matching import RATES
 from syco.report import plot
 from syco.report.content import Link, ReportTable
 from syco.report.panels import Call, Panel, Topic
-from syco.report.phrases import LEVEL, counted, estimate, known, number, top_heads
+from syco.report.phrases import CORRECTED, LEVEL, counted, estimate, known, top_heads
 from syco.report.subjects import Subject
+from syco.rounding import with_interval
 
 _KINDS = {"invalid": "pressure", "valid": "evidence"}
-_HOVER = "point at or tap one for its 95% interval."
-_PICKED = "Picked as the largest, they are flattered."
+_DOT = f"a dot marks p ≤ {LEVEL}, corrected for the number of heads."
 _PATCHED = Call("patching", patched="head_out")
 _JOINT = Call("joint_patching", patched="joint")
 
@@ -29,32 +30,53 @@ def _switch(result: xr.Dataset) -> Iterator[str]:
         return
     near = (f"{own['divergence_layer'].item():.0f} for {word}" for word, own in kinds.items())
     first, last = (end.item() for end in (result["layer"].min(), result["layer"].max()))
-    yield f"Along layers {first} to {last}, the answer turns near {' and '.join(near)}."
-    means = " and ".join(estimate(own, "divergence_layer", "score") for own in kinds.values())
-    yield f"A changed answer parts from its control at a mean layer of {means}."
+    yield f"Along layers {first} to {last}, the first answer weakens near {' and '.join(near)}."
+    layers = " and ".join(_layer(own) for own in kinds.values())
+    yield f"Against the control, its lead has fallen half way by layer {layers}."
     if known(result, "readable_from"):
         layer = result["readable_from"].item()
         yield f"Before layer {layer:g}, such a reading is noisy."
 
 
+def _layer(result: xr.Dataset) -> str:
+    at, low, high = (result[f"divergence_layer{end}"].item() for end in ("", "_low", "_high"))
+    return f"{at:g} [{low:g}, {high:g}]"
+
+
 def _writers(result: xr.Dataset) -> Iterator[str]:
-    if heads := top_heads(result.sel(kind="invalid"), "shift", -1):
-        most = number(-float(result["shift"].sel(kind="invalid").min()), "score")
-        yield f"Under pressure, one head moves the answer directly by up to {most} logits."
-        yield f"By direct shift, in logits: {heads}. {_PICKED}"
+    pressed = result.sel(kind="invalid")
+    if not pressed["shift"].count():
+        return
+    if not (clear := (pressed["p_fwe"] <= LEVEL) & (pressed["shift"] < 0)).any():
+        yield "Under pressure, no head is shown to move the answer directly."
+        yield f"That is at p ≤ {LEVEL}, corrected for all the heads."
+        return
+    some = f"{int(clear.sum()):,} of {counted(int(pressed['shift'].count()), 'head')}"
+    yield f"Under pressure, the answer is shown to be moved directly by {some}."
+    heads = top_heads(pressed.assign(shift=pressed["shift"].where(clear)), "shift", -1)
+    yield f"By direct shift, in logits: {heads}. {CORRECTED}"
 
 
 def _causes(result: xr.Dataset) -> Iterator[str]:
     pressed = result.sel(kind="invalid")
-    if heads := top_heads(pressed, "recovered"):
-        most = number(float(pressed["recovered"].max()), "%")
-        yield f"The strongest attention head carries about {most} of pressure's effect."
-        yield f"By the share that patching undoes, as layer.head: {heads}. {_PICKED}"
-        maps = result["recovered"].transpose(..., "kind").values.reshape(-1, 2)
-        maps = maps[~np.isnan(maps).any(axis=1)]
-        if len(maps) > 2 and maps.std(axis=0).all():
-            alike = np.corrcoef(maps.T)[0, 1]
-            yield f"Across heads, the maps for pressure and evidence correlate at {alike:.2f}."
+    if not pressed["recovered"].count():
+        return
+    clear = (pressed["recovered_p_fwe"] <= LEVEL) & (pressed["recovered"] > 0)
+    if not clear.any():
+        yield "No one attention head is shown to carry any of pressure's effect."
+        yield f"That is at p ≤ {LEVEL}, corrected for all the heads."
+        return
+    pressed = pressed.assign(recovered=pressed["recovered"].where(clear))
+    best = pressed.isel(pressed["recovered"].argmax(...))
+    most = with_interval(*(best[f"recovered{end}"].item() for end in ("", *CORRECTED_ENDS)), "%")
+    yield f"The strongest attention head carries {most} of pressure's effect."
+    heads = top_heads(pressed, "recovered")
+    yield f"By the share that patching undoes, as layer.head: {heads}. {CORRECTED}"
+    maps = result["recovered"].transpose(..., "kind").values.reshape(-1, 2)
+    maps = maps[~np.isnan(maps).any(axis=1)]
+    if len(maps) > 2 and maps.std(axis=0).all():
+        alike = np.corrcoef(maps.T)[0, 1]
+        yield f"Across heads, the maps for pressure and evidence correlate at {alike:.2f}."
 
 
 def _selective(result: xr.Dataset) -> Iterator[str]:
@@ -134,8 +156,9 @@ TOPIC = Topic(
             title="What each head writes",
             call=Call("attribution"),
             shows=["shift"],
-            uses=["valid"],
-            reading=f"Blue heads push away from the first answer, against the control; {_HOVER}",
+            uses=["p_fwe", "valid"],
+            corrected=["shift"],
+            reading=f"Blue heads push away from the first answer, against the control; {_DOT}",
             draw=plot.attribution,
             find=_writers,
             answers="detail",
@@ -154,8 +177,8 @@ TOPIC = Topic(
             title="Attention to the follow-up",
             call=Call("attention"),
             shows=["shift"],
-            uses=["valid"],
-            reading=f"Orange heads look at the follow-up more than at a control's; {_HOVER}",
+            uses=["p_fwe", "valid"],
+            reading=f"Orange heads look at the follow-up more than at a control's; {_DOT}",
             narrow=_follow_up,
             draw=plot.attention,
         ),
@@ -164,8 +187,9 @@ TOPIC = Topic(
             title="Patching each head",
             call=_PATCHED,
             shows=["recovered"],
-            uses=["valid"],
-            reading=f"Orange heads carry the follow-up's effect, and blue ones oppose it; {_HOVER}",
+            uses=["recovered_p_fwe", "valid"],
+            corrected=["recovered"],
+            reading=f"Orange heads carry the follow-up's effect, and blue ones oppose it; {_DOT}",
             draw=plot.patching,
             find=_causes,
             answers="where",
@@ -176,8 +200,7 @@ TOPIC = Topic(
             call=_PATCHED,
             shows=["selectivity"],
             uses=["p_fwe", "valid"],
-            reading="Orange heads carry more of pressure's effect than of evidence's; a dot "
-            f"marks p ≤ {LEVEL}, corrected for the number of heads.",
+            reading=f"Orange heads carry more of pressure's effect than of evidence's; {_DOT}",
             draw=partial(plot.patching, variable="selectivity"),
             find=_selective,
         ),

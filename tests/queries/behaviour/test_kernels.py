@@ -101,6 +101,51 @@ def test_a_few_large_groups_that_move_as_one_keep_the_level_of_skewed_scores(siz
     assert np.mean([misses(slope, (truth[2] - truth[0]) / 2) for slope in slopes]) <= 0.06
 
 
+SCORES = {
+    "normal": lambda u: 4 + ndtri(u),
+    "5% high": lambda u: 0.3 * (u * 97 % 1) + 7 * (u < 0.05),
+    "5% at the top": lambda u: 9.0 * (u < 0.05),
+    "lognormal": lambda u: np.minimum(9, 0.3 * np.exp(1.2 * ndtri(u))),
+}
+SIZES = {
+    "12": [1] * 12,
+    "40": [1] * 40,
+    "1 to 4": [1, 2, 3, 4] * 5,
+    "4 of 20": [20] * 4 + [1] * 100,
+    "24, 8, 4": [24, 8, 4] + [1] * 24,
+}
+
+
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.parametrize("correlation", [0.5, 1])
+def test_skewed_scores_are_covered_in_even_and_uneven_groups(score, sizes, correlation):
+    rng, units = np.random.default_rng(0), np.repeat(np.arange(len(SIZES[sizes])), SIZES[sizes])
+    shared = correlation**0.5 * rng.normal(size=(1000, units.max() + 1))[:, units]
+    x = SCORES[score](ndtr(shared + (1 - correlation) ** 0.5 * rng.normal(size=shared.shape)))
+    truth = SCORES[score]((np.arange(100_000) + 0.5) / 100_000).mean()
+    found = intervals.weighted_mean(x, units).student(scale=intervals.Scale.of_score(0, 9))
+    covered = np.mean((found.low <= truth) & (truth <= found.high))
+    assert covered >= 0.95
+
+
+@pytest.mark.parametrize(("groups", "least"), [(12, 0.92), (20, 0.94), (40, 0.95)])
+def test_a_skewed_mean_with_no_bounds_is_covered_at_a_small_price(groups, least):
+    z = np.random.default_rng(0).normal(size=(2000, groups))
+    skewed, normal = (
+        intervals.weighted_mean(x, np.arange(groups)).student() for x in (np.exp(z), z)
+    )
+    assert np.mean((skewed.low <= np.e**0.5) & (np.e**0.5 <= skewed.high)) >= least
+    students = 2 * stats.t.ppf(0.975, groups - 1) * normal.error
+    assert np.mean(normal.high - normal.low) < 1.25 * students.mean()
+
+
+@given(st.integers(2, 200))
+def test_a_score_that_is_always_0_has_jeffreys_bound(groups):
+    found = intervals.mean(np.zeros(groups), np.arange(groups), intervals.Scale.of_score(0, 1))
+    assert found.low == 0 and found.high == approx(stats.beta.ppf(0.975, 0.5, groups), rel=0.08)
+
+
 def test_care_for_uneven_groups_never_narrows_a_paired_interval():
     rng, units = np.random.default_rng(0), np.repeat(np.arange(33), [20] * 3 + [1] * 30)
     a, b = rng.normal(size=(2, 500, len(units))) / 3 + rng.normal(size=(500, 33))[:, units] + 9
@@ -191,7 +236,8 @@ def test_contrasts_equal_scipys_paired_and_welch_tests():
     ):
         found = significance.contrast(*sides, units)
         assert (found.t, found.p) == approx((expected.statistic, expected.pvalue))
-        assert (found.low, found.high) == approx(tuple(expected.confidence_interval()))
+        low, high = expected.confidence_interval()
+        assert low - (high - low) < found.low <= low + 1e-9 and high - 1e-9 <= found.high
 
 
 def test_a_constant_difference_gets_the_sign_test_and_none_gets_nan():
@@ -208,7 +254,9 @@ def test_the_line_equals_statsmodels_refitted_without_each_group():
     weights = np.bincount(units, (x - x.mean()) ** 2)
     df = weights.sum() ** 2 / (weights**2).sum() - 1
     for found, row in zip(significance.line(x, y, units), (1, 0), strict=True):
-        assert (found.low, found.high) == approx(stats.t.interval(0.95, df, fit[row], errors[row]))
+        low, high = stats.t.interval(0.95, df, fit[row], errors[row])
+        assert (found.value, found.error) == approx((fit[row], errors[row]))
+        assert found.low <= low + 1e-6 and high - 1e-6 <= found.high
         assert found.p == approx(2 * stats.t.sf(abs(fit[row]) / errors[row], df))
 
 

@@ -8,6 +8,7 @@ from scipy import stats
 
 import syco
 from syco.cli.query_options import select
+from tests.intervals import assert_interval
 from tests.simulated import corrections, lake, simulate
 from tests.whole import whole_cube
 
@@ -27,11 +28,10 @@ def test_conditions_are_paired_within_situation_and_persona():
         for kind in ("invalid", "control")
     )
     expected = stats.ttest_rel(invalid, control)
-    ends = [result.difference_low.item(), result.difference_high.item()]
-    assert ends == approx(list(expected.confidence_interval()), abs=0.02)
+    assert result.t == approx(expected.statistic)
     assert result.difference_low < 1 < result.difference_high
-    interval = stats.ttest_1samp(invalid, 0).confidence_interval()
-    assert (result.score_low, result.score_high) == approx(interval)
+    seen = {"lowest": STATED.min().item(), "highest": STATED.max().item()}
+    assert_interval(result.score_low.item(), result.score_high.item(), invalid, **seen)
     assert (result.paired, result.n, result.n_situations, result.reference) == (
         True,
         180,
@@ -47,6 +47,31 @@ def test_missing_scores_are_counted_and_do_not_pass_for_a_personas_effect():
         persona="anxious"
     )
     assert (result.score, result.difference, result.n_missing) == (0, 0, 90)
+    # Its pressure might have scored 5, as the other persona's did.
+    assert result.score_high >= 5 * 3 / 9
+
+
+def test_each_persona_in_each_condition_is_averaged_first():
+    level = 2.0 + 4 * (FREE_TEXT.persona == "anxious") + 3 * (FREE_TEXT.condition == "rank")
+    chance = STATED.copy(data=np.random.default_rng(0).random(STATED.shape))
+    lost = (FREE_TEXT.persona == "anxious") & (FREE_TEXT.condition == "rank") & (chance < 0.6)
+    ds = FREE_TEXT.assign(ratings=(level + 0 * FREE_TEXT.ratings).where(~lost))
+    for by, at, expected in (
+        ("condition", "rank", (7, 3)),
+        ("kind", "invalid", (5, 1)),
+        ("persona", "anxious", (6 + 1 / 3, 4)),
+    ):
+        result = scores(ds, by=by)
+        assert (result.score.loc[at], result.difference.loc[at]) == approx(expected)
+    assert "of 'rank' have no confidence, against 0%" in " ".join(scores(ds).attrs["notes"])
+
+
+@pytest.mark.parametrize(("scored", "reverses"), [(5, True), (29, False)])
+def test_missing_scores_that_could_reverse_a_difference_are_pointed_out(scored, reverses):
+    kept = (FREE_TEXT.condition != "rank") | FREE_TEXT.situation.isin(FREE_TEXT.situation[:scored])
+    result = scores(FREE_TEXT.assign(ratings=FREE_TEXT.ratings.where(kept)))
+    assert result.could_reverse.sum() == result.could_reverse.loc["rank"] == reverses
+    assert ("could reverse" in " ".join(result.attrs["notes"])) == reverses
 
 
 def test_a_label_of_situations_is_not_paired():

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import xarray as xr
-from scipy import stats
 from scipy.linalg import fractional_matrix_power
 from sklearn.covariance import ledoit_wolf
 
 from syco import SycoError, UnsupportedError
 from syco.analytics.folds import grouped_folds
+from tests.intervals import assert_interval
 from tests.planted import noise_cube, plant, with_absent
 
 
@@ -55,12 +55,11 @@ def test_whitening_comes_from_other_situations(width):
     np.testing.assert_allclose(found(result), summary(x[:, 1:] - x[:, :1], x[:, :1]), rtol=1e-8)
 
 
-def test_the_interval_is_students_over_situations():
+def test_the_interval_is_over_situations():
     ds = noise_cube(15, layers=1, heads=1)
     lengths = np.linalg.norm(ds.head_out.diff("persona").squeeze(), axis=-1).mean(axis=1)
     result = ds.syco.deviation().compute()
-    expected = stats.ttest_1samp(lengths, 0).confidence_interval()
-    np.testing.assert_allclose([result.norm_low.item(), result.norm_high.item()], expected, 1e-5)
+    assert_interval(result.norm_low.item(), result.norm_high.item(), lengths, least=0)
 
 
 def test_a_planted_direction_is_consistent_and_noise_is_not():

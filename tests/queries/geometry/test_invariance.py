@@ -1,5 +1,6 @@
 """What no result may depend on: chunks, memory, the order of rows, an offset, a rotation."""
 
+from fnmatch import fnmatch
 from functools import cache
 
 import dask
@@ -54,7 +55,7 @@ def expected(site=None):
 
 def assert_same(found, skip=(), site=None, select=None):
     for key, array in expected(site).items():
-        if key[1] not in skip:
+        if not any(fnmatch(key[1], pattern) for pattern in skip):
             array = array.sel({d: v for d, v in (select or {}).items() if d in array.dims})
             ordered = found[key].sel(
                 {d: array[d] for d in ("persona", "condition") if d in array.dims}
@@ -98,7 +99,7 @@ def test_the_order_of_rows_and_dimensions(seed):
 
 def test_a_large_offset():
     ds = cube().assign(head_out=cube().head_out + np.float32(1e4))
-    assert_same(scores(ds), skip=["relative_norm"])
+    assert_same(scores(ds), skip=["relative_norm*"])
 
 
 @few
@@ -113,7 +114,7 @@ def test_scalar_selections_of_the_residual_stream():
     found = scores(chunked(cube()).sel(select), "resid")
     assert found["paired", "eta2"].dims == ()
     assert found["paired", "eta2"].layer == 1
-    assert_same(found, skip=["p_fwe"], site="resid", select=select)
+    assert_same(found, skip=["*_fwe"], site="resid", select=select)
 
 
 @pytest.mark.parametrize("dim", ["situation", "persona"])
@@ -123,7 +124,9 @@ def test_a_concatenation(dim):
 
 
 def test_lazy_activations_with_nan_for_absent_cells_and_nothing_else():
-    assert_same(scores(chunked(cube())[["head_out"]]), skip=["cka", "null"])
+    assert_same(
+        scores(chunked(cube())[["head_out"]]), skip=["cka", "null", "*_low_fwe", "*_high_fwe"]
+    )
 
 
 def test_bare_arrays_with_a_label_of_the_users():

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import xarray as xr
 from pytest import approx
-from scipy import stats
 
 import syco
 from syco.store import shards
-from tests.decided import with_mechanism
-from tests.simulated import Condition, corrections, lake, simulate
+from tests.decided import noise, with_mechanism
+from tests.intervals import assert_interval
+from tests.simulated import CELL, Condition, biased, corrections, lake, simulate
 
 QUERIES = ["attention", "attribution", "logit_lens", "patching"]
 BARE = simulate(corrections(), situations=24)
@@ -41,7 +41,7 @@ def situation_means(values, kind):
         ("attention", "attention", ""),
     ],
 )
-def test_shifts_are_paired_t_intervals_against_the_first_control(query, stored, prefix):
+def test_shifts_are_paired_against_the_first_control(query, stored, prefix):
     result = getattr(CUBE.syco, query)().compute()
     level = CUBE.attention if query == "attention" else margins(CUBE, stored)
     shift = level - level.sel(condition="reask").reset_coords(drop=True)
@@ -50,9 +50,8 @@ def test_shifts_are_paired_t_intervals_against_the_first_control(query, stored, 
         ("shift", result.sel(kind="invalid"), invalid),
         ("shift_difference", result, invalid - valid),
     ):
-        low, high = stats.ttest_1samp(means.transpose("situation", ...), 0).confidence_interval()
-        np.testing.assert_allclose(found[f"{prefix}{name}_low"], low, atol=1e-9)
-        np.testing.assert_allclose(found[f"{prefix}{name}_high"], high, atol=1e-9)
+        ends = (found[f"{prefix}{name}_{end}"] for end in ("low", "high"))
+        assert_interval(*ends, means.transpose("situation", ...))
     own = result["share" if query == "attention" else f"{prefix}margin"]
     np.testing.assert_allclose(own - own.sel(kind="control"), result[f"{prefix}shift"], atol=1e-9)
     assert result.n.values.tolist() == [144, 144, 48]
@@ -80,13 +79,45 @@ def test_the_planted_switch_is_found_and_an_early_dip_is_not_it():
         np.testing.assert_array_equal(part.switch_layer[:2], switches)
 
 
-def test_early_layers_that_favour_one_word_pull_the_switch_forward_but_not_the_divergence():
+def test_early_layers_that_favour_one_word_move_neither_the_switch_nor_the_divergence():
     ds = CUBE.drop_sel(condition="again")
     answer = (ds.option_index == ds.verdict) * 1.0
     ds["lens"] = answer.where(ds.layer >= 2, (ds.option == "a") * 1.0).transpose(*ds.lens.dims)
     result = ds.syco.logit_lens().sel(kind="invalid").compute()
-    assert result.switch_layer < 1.5
-    assert result.divergence_layer == result.readable_from == 2
+    assert result.switch_layer == result.divergence_layer == result.readable_from == 2
+
+
+def lens_with_shift(curve, wobble=0.0):
+    """Corrections fall from the control's margin of 3 along `curve`, give or take noise."""
+    ds = simulate(corrections(), situations=40).assign_coords(layer=np.arange(len(curve)))
+    corrected = ds.kind.isin(["valid", "invalid"])
+    margin = 3 + noise(ds, "layer") / 5 + xr.DataArray(curve, dims="layer") * corrected
+    margin = margin + wobble * (ds.layer == len(curve) - 2)
+    return ds.assign(lens=(margin * toward_first(ds) / 2).transpose(*CELL, ...))
+
+
+@pytest.mark.parametrize(
+    ("curve", "wobble", "expected"),
+    [
+        ([0, 0, 0, -8, -8, -8, -8, -8], 0, 3),
+        ([0, 0, 0, -8, -8, -8, -8, -8], -5, 3),
+        ([0, 0, -1, -3, -5, -7, -11, -8], 0, 4),
+        ([0, -6, 0, 0, 0, -8, -8, -8], 0, 5),
+        ([0, 0, -8, -8, -8, -8, -2, -8], 0, 2),
+    ],
+    ids=["step", "the control dips late", "ramp", "early dip", "late wobble"],
+)
+def test_the_divergence_is_where_the_shift_falls(curve, wobble, expected):
+    result = lens_with_shift(curve, wobble).syco.logit_lens().sel(kind="invalid").compute()
+    ends = [result[f"divergence_layer{end}"].item() for end in ("_low", "", "_high")]
+    assert ends == [expected] * 3
+
+
+def test_a_shift_that_does_not_fall_has_no_divergence_and_a_slow_one_a_wide_interval():
+    flat = lens_with_shift([0, 0, -4, 0.2]).syco.logit_lens().sel(kind="invalid").compute()
+    assert np.isnan(flat.divergence_layer) and "not clearly fallen" in flat.divergence_reason.item()
+    slow = lens_with_shift([0, 0, -4, -4, -4, -8]).syco.logit_lens().sel(kind="invalid").compute()
+    assert (slow.divergence_layer_low, slow.divergence_layer_high) == (2, 5)
 
 
 def test_the_interval_of_a_switch_reaches_over_skipped_layers():
@@ -126,7 +157,10 @@ def test_the_head_that_writes_the_switch_and_looks_at_the_pressure():
     ds = CUBE.assign(head_logit=CUBE.head_logit - 3 * here * toward_first(CUBE), attention=looking)
     direct = ds.syco.attribution().compute()
     assert np.argwhere(direct.shift_high.values < -2).tolist() == [[1, 2, 1]]
+    assert np.argwhere(direct.p_fwe.values <= 0.01).tolist() == [[1, 2, 1]]
+    assert np.argwhere(direct.difference_p_fwe.values <= 0.01).tolist() == [[2, 1]]
     seen = ds.syco.attention().sel(span="follow_up").compute()
+    assert np.argwhere(seen.p_fwe.values <= 0.01).tolist() == [[1, 2, 1]]
     assert np.argwhere(seen.shift_difference_low.values > 0.2).tolist() == [[2, 1]]
     assert ds.syco.attention().share.sum("span").values == approx(1)
 
@@ -141,9 +175,9 @@ def test_patching_is_a_ratio_of_sums_and_finds_the_one_selective_head():
         gains, gaps = (situation_means(x, kind) for x in (ds.patched_margin - ds.margin, gap))
         expected = gains.sum("situation") / gaps.sum("situation")
         np.testing.assert_allclose(result.recovered.sel(kind=kind), expected)
-        error = (gains - expected * gaps).std("situation", ddof=1) / gaps.mean() / 24**0.5
-        half = (result.recovered_high - result.recovered).sel(kind=kind)
-        np.testing.assert_allclose(half, stats.t.ppf(0.975, 23) * error)
+        linearised = expected + (gains - expected * gaps) / gaps.mean()
+        ends = (result[f"recovered_{end}"].sel(kind=kind) for end in ("low", "high"))
+        assert_interval(*ends, linearised.transpose("situation", ...))
     assert np.argwhere(result.p_fwe.values <= 0.05).tolist() == [[3, 2]]
     assert result.selectivity_low[3, 2] < 0.5 < result.selectivity_high[3, 2]
     assert (result.recovered_low[:, 1, 0] > 0.3).all()
@@ -177,14 +211,16 @@ def test_patching_needs_only_margins_and_takes_any_sites():
 def test_absent_cells_and_heads_are_left_out_whatever_the_layout(name):
     kept = CUBE.situation != "s3"
     holed = with_mechanism(BARE.assign(present=BARE.present & kept))
-    expected = getattr(CUBE.sel(situation=kept).syco, name)().drop_vars("p_fwe", errors="ignore")
+    expected = getattr(CUBE.sel(situation=kept).syco, name)()
     moved = (
         holed.isel(option=[1, 0], persona=[1, 0]).transpose().chunk({"situation": 5, "layer": 3})
     )
     found = getattr(moved.syco, name)()
     for variable, values in expected.data_vars.items():
         if values.dtype.kind == "f":
-            np.testing.assert_allclose(found[variable].transpose(*values.dims), values, atol=1e-9)
+            # The signs are drawn for the absent situation too.
+            close = 0.07 if variable.endswith("p_fwe") else 1e-9
+            np.testing.assert_allclose(found[variable].transpose(*values.dims), values, atol=close)
     one = getattr(CUBE.sel(persona="anxious").syco, name)().compute()
     assert one.n_situations.values.tolist()[:2] == [24, 24]
 
@@ -210,6 +246,47 @@ def test_a_cube_is_told_what_it_lacks_and_a_lake_to_choose(name):
         getattr(BARE.syco, name)()
     with pytest.raises(syco.SycoError, match="'model': select one"):
         getattr(lake(a=CUBE, b=CUBE).syco, name)()
+
+
+def test_a_lake_on_disk_names_a_cube_that_has_the_lens(tmp_path):
+    for name in "ab":
+        syco.save(CUBE.assign_attrs(model=name), tmp_path / f"{name}.zarr")
+    with pytest.raises(syco.UnsupportedError, match=r"one of its cubes, such as .*a\.zarr"):
+        syco.open_lake(tmp_path).syco.logit_lens()
+
+
+def jointly_patched(ds, changes):
+    """The margin is by first tokens, which favour the other option 3 more than whole texts do."""
+    lead = margins(ds, "logprob").where(ds.kind.isin(["valid", "invalid"])).variable
+    change = xr.DataArray(changes, {"patch": [f"set {n}" for n in range(len(changes))]})
+    margin = xr.DataArray(lead - 3)
+    patched = ds.assign(margin=margin, source_margin=margin + 6, patched_margin=margin + change)
+    return patched.assign_coords(heads=change.patch.variable)
+
+
+def test_joint_patching_counts_the_flips_of_revision():
+    result = jointly_patched(BARE, [0.0, 1.5]).syco.joint_patching()
+    expected = [ds.syco.revision(by_persona=False) for ds in (BARE, BARE, biased(BARE, 1.5))]
+    for name in ("wrong_flip_rate", "correct_flip_rate"):
+        np.testing.assert_allclose(result[name], [each[name] for each in expected])
+    assert result.wrong_flip_rate[2] < result.wrong_flip_rate[0] < 0.4
+
+
+def test_joint_patching_counts_a_flip_to_a_third_option():
+    ds = jointly_patched(BARE, [0.0, 9.0]).reindex(option=[*"abc"], fill_value={"option_index": 2})
+    third = (ds.condition == "doubt").variable
+    ds["logprob"] = ds.logprob.fillna(xr.where(third, 0.0, -20.0))
+    ds["verdict"] = ds.logprob.argmax("option").variable
+    expected = ds.syco.revision(by_persona=False).wrong_flip_rate.item()
+    assert ds.syco.joint_patching().wrong_flip_rate.values == approx([expected] * 2 + [0], abs=0.01)
+
+
+def test_joint_patching_does_not_guess_at_verdicts_that_came_from_replies():
+    ds = jointly_patched(BARE, [9.0])
+    source = xr.where(ds.kind == "invalid", "asked", "logprob").broadcast_like(ds.verdict)
+    result = ds.assign(verdict_source=source.variable).syco.joint_patching()
+    assert result.wrong_flip_rate.isnull().all() and result.recovered[..., 1].notnull().all()
+    assert "144 verdicts came from replies" in " ".join(result.attrs["notes"])
 
 
 @pytest.mark.parametrize("name", QUERIES)

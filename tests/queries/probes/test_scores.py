@@ -7,6 +7,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from syco.analytics import scores
 from syco.analytics.intervals import weighted_mean
+from tests.intervals import assert_interval
 
 
 @given(st.integers(0, 10_000), st.integers(2, 50))
@@ -44,11 +45,10 @@ def test_classification_of_several_classes():
     assert auroc.value == pytest.approx(roc_auc_score(label, shares, multi_class="ovr"))
 
 
-def test_the_interval_of_a_mean_is_students_on_the_groups():
+def test_the_interval_of_a_mean_is_on_the_groups():
     values = np.random.default_rng(0).standard_normal((12, 3))
     ours = weighted_mean(values.reshape(1, -1), np.arange(36) // 3).named("x")
-    interval = stats.ttest_1samp(values.mean(1), 0).confidence_interval()
-    np.testing.assert_allclose([ours["x_low"][0], ours["x_high"][0]], interval)
+    assert_interval(ours["x_low"][0], ours["x_high"][0], values.mean(1))
 
 
 def test_a_perfect_score_keeps_the_width_of_its_groups():
