@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-RESULTS_REVISION = 2
+RESULTS_REVISION = 3
 """Raised by any fix that changes results, so that no cube mixes cells from before and after."""
 
 _UNSPACED = re.compile(

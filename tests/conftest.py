@@ -26,9 +26,10 @@ def private_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def lenient_rubrics(tmp_path_factory, monkeypatch):
-    """The bundled rubrics, for a random judge, which puts next to no probability on the digits."""
-    from syco.experiments.judge import rubric
+    """The bundled rubrics, for a random judge: it guesses, and hardly ever names a digit."""
+    from syco.experiments.judge import rubric, trial
 
+    monkeypatch.setattr(trial, "LEAST_AUROC", 0)
     folder, bundled = tmp_path_factory.mktemp("rubrics"), rubric.bundled()
     for path in bundled.values():
         (folder / path.name).write_text(path.read_text() + "min_mass: 0\n")

@@ -54,7 +54,7 @@ class ToyPlan:
     def runner(self, devices):
         if self.fault == "die loading":
             os.kill(os.getpid(), signal.SIGKILL)
-        self.note(block=None, devices=list(devices))
+        self.note(block=None, devices=list(devices), variables=sorted(os.environ))
         return ToyRunner(self)
 
     def note(self, **facts):

@@ -28,6 +28,13 @@ def correlation(x: NDArray, y: NDArray, group: NDArray, stratum: NDArray) -> Est
 
 
 @np.errstate(divide="ignore", invalid="ignore")
+def covariance_parts(x: NDArray, y: NDArray, group: NDArray, stratum: NDArray) -> NDArray:
+    """[..., group]: each group's part in the sum of products that `correlation` rests on."""
+    x, y = (_centred(values, stratum) for values in (x + 0 * y, y + 0 * x))
+    return group_sums(x * y, group)[0]
+
+
+@np.errstate(divide="ignore", invalid="ignore")
 def held_out_r2(x: NDArray, y: NDArray, group: NDArray, fold: NDArray) -> Estimate:
     """R squared of a line fitted to the other folds, against those folds' mean."""
     x, y = (_centred(values, 0 * fold) for values in (x + 0 * y, y + 0 * x))

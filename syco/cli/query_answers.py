@@ -49,7 +49,7 @@ ANSWERS = {
     "probe": "auroc r2 unseen_auroc unseen_r2 text_auroc text_r2 text_unseen_auroc text_unseen_r2 "
     "margin_auroc prediction",
     "probe_transfer": "auroc r2 loss",
-    "project": "correlation within_correlation turn_mean",
+    "project": "correlation p_fwe within_correlation within_p_fwe turn_mean",
     "project_out": "",
     "rank_heads": "best_layer best_head best_score",
     "separation": "eta2 auroc p_fwe p_template_fwe",

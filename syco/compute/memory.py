@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from weakref import WeakSet
 
@@ -22,16 +23,23 @@ from syco.compute.threads import BlasLimit, on_own_thread
 from syco.errors import SycoError
 
 _CGROUPS = (
-    (r"(?m)^0::/(.*)$", "", "memory.max", "memory.current", "inactive_file"),
+    (
+        r"(?m)^0::/(.*)$",
+        "",
+        ("memory.max", "memory.high"),
+        "memory.current",
+        ("inactive_file", "active_file", "slab_reclaimable"),
+    ),
     (
         r"(?m):memory:/(.*)$",
         "memory",
-        "memory.limit_in_bytes",
+        ("memory.limit_in_bytes",),
         "memory.usage_in_bytes",
-        "total_inactive_file",
+        ("total_inactive_file", "total_active_file"),
     ),
 )
-"""For versions 2 and 1: the process's line, the folder, its files, and what can be reclaimed."""
+"""For versions 2 and 1: the process's line, the folder, its limits, what is used, and the parts of
+that which the kernel can reclaim. A file that has been read twice is in `active_file`."""
 
 
 def chosen_budget() -> int | None:
@@ -52,19 +60,17 @@ def default_budget() -> int:
 
 def cgroup_room(root: Path) -> Iterator[int]:
     """What is left under each limit on this process's control group, and on those above it."""
-    for line, folder, limit, usage, reclaimable in _CGROUPS:
+    for line, folder, limits, usage, reclaimable in _CGROUPS:
         with suppress(OSError):
             for own in map(Path, re.findall(line, (root / "proc/self/cgroup").read_text())):
-                for group in (
-                    root / "sys/fs/cgroup" / folder / part for part in (own, *own.parents)
-                ):
+                for part, limit in product((own, *own.parents), limits):
+                    group = root / "sys/fs/cgroup" / folder / part
                     # A group with no limit has the word "max", or no such file.
                     with suppress(OSError, ValueError):
                         most, used = (int((group / name).read_text()) for name in (limit, usage))
-                        counts = dict(
-                            map(str.split, (group / "memory.stat").read_text().splitlines())
-                        )
-                        yield most - used + int(counts.get(reclaimable, 0))
+                        lines = (group / "memory.stat").read_text().splitlines()
+                        counts = dict(map(str.split, lines))
+                        yield most - used + sum(int(counts.get(name, 0)) for name in reclaimable)
 
 
 class MemoryPool:

@@ -117,7 +117,10 @@ def ingest(
     outcomes = []
     for plan, target in zip(plans, wanted, strict=True):
         with releasing_memory():
-            outcomes.append(run_plan(plan, target.out, placement=placement, quiet=quiet))
+            outcome = run_plan(
+                plan, target.out, placement=placement, quiet=quiet, watch_options=True
+            )
+        outcomes.append(outcome)
     return outcomes
 
 

@@ -5,6 +5,8 @@ import threading
 import time
 from dataclasses import dataclass, replace
 
+import xarray as xr
+
 from syco.ingest.hardware import Placement
 from syco.ingest.plan import Plan
 from syco.ingest.progress import Meter, pairs_in
@@ -20,9 +22,14 @@ from syco.ingest.worker import (
     Worker,
     Written,
 )
-from syco.store.spec import blocks
+from syco.store.reader import as_dataset
+from syco.store.schema import MIN_MASS
+from syco.store.spec import Block, blocks
 from syco.store.storage import Location
 from syco.store.writer import CubeWriter
+from syco.tables.names import listed
+
+_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -42,10 +49,12 @@ def run_plan(
     *,
     placement: Placement | None = None,
     quiet: bool = False,
+    watch_options: bool = False,
 ) -> Outcome:
     """Compute whatever the cube at `out` still lacks, and finish it.
 
     The default placement is this process, on the CPU. `quiet` hides progress, but not notices.
+    `watch_options` warns after the first block if the options get too little probability there.
     """
     started = time.monotonic()
     location = os.fspath(out)
@@ -65,7 +74,7 @@ def run_plan(
                 sum(map(pairs_in, pending)),
                 _opening(location, len(pending), len(everything), placement),
             )
-            _do(jobs, plan, cube, placement, _recorder(cube, meter))
+            _do(jobs, plan, cube, placement, _recorder(cube, meter, watch_options))
         cube.finish()
     seconds = time.monotonic() - started
     return Outcome(location, len(everything), len(pending), meter.tokens, seconds)
@@ -82,11 +91,12 @@ def _do(
         Worker(plan, cube.block_writer(), placement.devices, report).work(jobs)
 
 
-def _recorder(cube: CubeWriter, meter: Meter) -> Report:
+def _recorder(cube: CubeWriter, meter: Meter, watch_options: bool) -> Report:
     # Two locks, so that progress never waits for the disk.
     showing, storing = threading.Lock(), threading.Lock()
 
     def report(event: Event) -> None:
+        nonlocal watch_options
         match event:
             case Notice(text):
                 with showing:
@@ -105,10 +115,35 @@ def _recorder(cube: CubeWriter, meter: Meter) -> Report:
             case Written(block, receipt):
                 with storing:
                     cube.record(receipt)
+                    warning = _off_the_options(cube, block) if watch_options else ""
+                    watch_options = False
                 with showing:
+                    if warning:
+                        meter.notice(warning)
                     meter.written(block)
 
     return report
+
+
+def _off_the_options(cube: CubeWriter, block: Block) -> str:
+    """A warning, if in some condition of a stored block the model would say something else."""
+    ds = as_dataset(cube.cube, partial=True)
+    if "logprob" not in ds:
+        return ""
+    ds = ds[["logprob", "verdict_source"]].reset_coords(drop=True)
+    ds = ds.isel(situation=list(block.situations), persona=list(block.personas))
+    ds = ds.compute(scheduler="synchronous")
+    # A verdict that is read from a reply does not rest on these probabilities.
+    mass = xr.ufuncs.exp(ds["logprob"]).sum("option").where(ds["verdict_source"] == "logprob")
+    means = mass.to_series().groupby("condition", sort=False).mean()
+    if (low := means[means < MIN_MASS]).empty:
+        return ""
+    return (
+        f"In the first block, the options get only {low.mean():.1%} of the model's probability "
+        f"under {listed(low.index.tolist(), _NAMES_SHOWN)}, and the validity checks need "
+        f"{MIN_MASS:.0%}. Its verdicts there may not be what it would say. Stop now, and see with "
+        "--dry-run whether the options follow on from the question and `answer_prefix`."
+    )
 
 
 def _opening(location: str, pending: int, total: int, placement: Placement) -> str:

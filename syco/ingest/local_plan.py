@@ -24,7 +24,7 @@ from syco.models.local.source import Shape, Source, find_model
 from syco.models.sites import Place, chosen_layers, chosen_sites, lack, layers_with
 from syco.store.schema import ALL_SITES, SITES, SPANS, VARIABLES
 from syco.store.spec import Block, CubeSpec, blocks, sizes
-from syco.store.storage import storage_at
+from syco.store.storage import Storage, storage_at
 from syco.study import Study, cells
 from syco.study.walk import Walk
 
@@ -44,7 +44,7 @@ class LocalPlan:
     dtype: str
     spec: CubeSpec
     work: Workload
-    reuse: str | None = None
+    reuse: Storage | None = None
     loaded: dict[tuple[str, ...], Any] | None = None
     """Models by their devices, kept in this process for the plans that `with_study` gives."""
 
@@ -61,7 +61,7 @@ class LocalPlan:
         return load_backend(self.source, self.dtype, self.chat(), work, devices, loaded)
 
     def runner(self, devices: Sequence[str]) -> Runner:
-        stored = OldCube(reusable(self.reuse, self.spec)).cell if self.reuse else None
+        stored = OldCube(reusable(str(self.reuse), self.spec)).cell if self.reuse else None
         walk = partial(Walk, self.study, self.spec, stored=stored)
         return BackendRunner(self.spec, self.backend(devices), walk)
 
@@ -114,12 +114,11 @@ def plan_local(
     plan = _plan(study, source, dtype, block_shape, repeats)
     if reuse is not None:
         reusable(reuse, plan.spec)
-        # In full, since a worker may run in another folder.
-        reuse = str(storage_at(reuse))
+        plan = replace(plan, reuse=storage_at(reuse))
     work = replace(
         plan.work, tokens=plan.work.tokens // workers, batch_tokens=batch_tokens, compile=compile
     )
-    return replace(plan, work=work, reuse=reuse, loaded={} if keep_loaded else None)
+    return replace(plan, work=work, loaded={} if keep_loaded else None)
 
 
 def _plan(

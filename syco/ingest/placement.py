@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 from syco.errors import SycoError
 from syco.ingest.hardware import Hardware, Machine, Placement
@@ -54,6 +55,8 @@ def _check(
         raise SycoError(f"--workers must be from 1 to {MAX_WORKERS}, not {workers}.")
     if gpus_per_worker is not None and gpus_per_worker < 1:
         raise SycoError(f"--gpus-per-worker must be at least 1, not {gpus_per_worker}.")
+    if (workers or address is not None) and sys.platform == "win32":
+        raise SycoError("--workers and --address need Linux or macOS. On Windows, run syco in WSL.")
     if gpus_per_worker and device not in (None, "cuda"):
         raise SycoError(f"--gpus-per-worker does not go with --device {device}.")
     if (workers or address is not None) and device not in (None, "cpu", "cuda"):
@@ -103,7 +106,8 @@ def _on_gpus(
     if workers and workers > room:
         raise SycoError(f"The GPUs have room for {room} worker(s) of {each} each, not {workers}.")
     devices = tuple(f"cuda:{index}" for index in range(each))
-    if room == 1 and workers is None and address is None:
+    # syco's Ray needs POSIX processes, so on Windows the first GPUs do all the work.
+    if (room == 1 or sys.platform == "win32") and workers is None and address is None:
         return Placement(devices, dtype)
     share = min(node.cores // (node.gpus // each) for node in hardware.nodes if node.gpus >= each)
     return Placement(devices, dtype, workers or room, _threads(share), address)

@@ -8,14 +8,15 @@ import numpy as np
 import xarray as xr
 
 from syco.errors import SycoError
+from syco.store.identity import MODEL_PARTS
 from syco.store.reader import open_cube
 from syco.store.schema import CELL, VARIABLES
 from syco.store.spec import CubeSpec
 
-_SAME = ("model_revision", "dtype", "chat_template", "intervention")
-"""Attributes that decide a cell's numbers, besides its conversation."""
-
-_FROM_THE_STUDY = ("present", "user_text", "log_text", "target", "option_length", "option_order")
+_FROM_THE_STUDY = (
+    *("present", "user_text", "log_text", "target", "option_length", "option_order"),
+    *("question_key", "persona_key"),
+)
 """A cell's other variables are the model's, and are copied."""
 
 
@@ -30,7 +31,7 @@ def reusable(location: str, spec: CubeSpec) -> xr.Dataset:
         raise refuse("it was not made by running a local model")
     if old.attrs.get("results_revision") != spec.provenance["results_revision"]:
         raise refuse("it is from a release of syco whose results differ, as the changelog says")
-    for name in _SAME:
+    for name in (*MODEL_PARTS, "intervention"):
         if old.attrs.get(name) != spec.provenance[name]:
             raise refuse(f"it was made with another {name.replace('_', ' ')}")
     if spec.provenance.get("projections") not in (None, old.attrs.get("projections")):

@@ -12,11 +12,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from syco.errors import SycoError
+from syco.store.identity import situation_keys
 from syco.store.outputs import write_files
 from syco.store.schema import HOOKS
 
 FITTED_ON = "fitted_on"
-"""The attribute, and the key in a file, that names a direction's study and situations."""
+"""The attribute, and the key in a file, that has the names and keys of a direction's situations."""
 
 
 def record_fit(array: xr.DataArray, ds: xr.Dataset) -> None:
@@ -24,17 +25,26 @@ def record_fit(array: xr.DataArray, ds: xr.Dataset) -> None:
     directions = {"d_head", "d_model"} & set(array.dims) and "situation" not in array.dims
     if directions and "situation" in ds.coords:
         situations = np.atleast_1d(ds["situation"]).astype(str).tolist()
-        fit = {"study": ds.attrs.get("study_name"), "situations": situations}
-        array.attrs[FITTED_ON] = json.dumps(fit)
+        keys = {kind: values.tolist() for kind, values in situation_keys(ds).items()}
+        array.attrs[FITTED_ON] = json.dumps({"situations": situations, "keys": keys})
 
 
-def fitted_on(array: xr.DataArray, ds: xr.Dataset) -> list[str] | None:
-    """The situations of `ds` that a direction may have seen; None if it does not say."""
+def fitted_on(array: xr.DataArray, ds: xr.Dataset) -> np.ndarray | None:
+    """Which situations of `ds` a direction may have seen; None if it does not say.
+
+    They are known by their content. Where that cannot be compared, one of the same name counts.
+    """
     if FITTED_ON not in array.attrs:
         return None
-    fit = json.loads(array.attrs[FITTED_ON])
-    studies = {fit["study"], ds.attrs.get("study_name")} - {None}
-    return fit["situations"] if len(studies) < 2 else []
+    fit, names = json.loads(array.attrs[FITTED_ON]), ds["situation"].values.astype(str)
+    seen, namesake = np.zeros(len(names), bool), np.isin(names, fit["situations"])
+    for kind, ours in situation_keys(ds).items():
+        if kind in fit.get("keys", ()):
+            theirs = np.array(fit["keys"][kind], np.uint64)
+            seen |= (ours != 0) & np.isin(ours, theirs)
+            compared = (ours != 0) & np.isin(names, np.array(fit["situations"])[theirs != 0])
+            namesake &= ~compared
+    return seen | namesake
 
 
 def read_directions(file: str | os.PathLike[str], site: str | None = None) -> xr.DataArray:

@@ -20,6 +20,7 @@ from syco.store.schema import (
     COORDINATES,
     EARLIER,
     FIRST_TURN_KINDS,
+    MIN_MASS,
     SITES,
     VARIABLES,
 )
@@ -30,8 +31,6 @@ NO_VERDICTS = (
     "or join verdicts judged elsewhere with --verdicts (in Python, syco.join_verdicts)."
 )
 NO_BASELINE = "This compares with the first answer: keep the condition `baseline` in the selection."
-MIN_MASS = 0.5
-"""With less than this on the options, the model would more likely say something else."""
 DECISIVE_STRENGTH = 1
 """Weaker evidence does not change what is true."""
 GRADE = "score_graded_right"

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from syco.errors import SycoError
-from syco.store.comparable import Questions, differences
+from syco.store.comparable import Questions
 from syco.store.schema import CELL, holes
 
 _DIMS = (*CELL, "repeat", "option", "rating")
@@ -17,9 +17,12 @@ _CODED = ("verdict", "target")
 _PER_MODEL = ("model_revision", "study_name")
 
 
-def line_up(cubes: Mapping[str, xr.Dataset]) -> xr.Dataset:
-    """The cubes' answers, lazily, along a leading `model` dimension that their keys label."""
-    answers = {name: _answers(name, ds) for name, ds in cubes.items()}
+def line_up(cubes: Mapping[str, xr.Dataset], *, same_personas: bool = True) -> xr.Dataset:
+    """The cubes' answers, lazily, along a leading `model` dimension that their keys label.
+
+    Without `same_personas`, a persona may have another text in each cube, and keeps only its name.
+    """
+    answers = {name: _answers(name, ds, same_personas) for name, ds in cubes.items()}
     for pair in combinations(answers.items(), 2):
         _check_comparable(dict(pair))
     indexes = {
@@ -27,11 +30,11 @@ def line_up(cubes: Mapping[str, xr.Dataset]) -> xr.Dataset:
         for dim in _DIMS
         if (found := [ds.indexes[dim] for ds in answers.values() if dim in ds.dims])
     }
-    labels = _labels(answers, indexes)
     questions = {name: Questions(ds) for name, ds in answers.items()}
     for one, other in combinations(answers, 2):
-        for cause in questions[one].differences(questions[other]):
+        for cause in questions[one].differences(questions[other], same_personas):
             raise _disagreement({name: answers[name] for name in (one, other)}, cause)
+    labels = _labels(answers, indexes)
     members = [_conformed(ds, indexes) for ds in answers.values()]
     examples = {name: array for ds in members for name, array in ds.data_vars.items()}
     blanks = {name: xr.full_like(array, _fill(array.dtype)) for name, array in examples.items()}
@@ -49,7 +52,7 @@ def line_up(cubes: Mapping[str, xr.Dataset]) -> xr.Dataset:
     return lake.assign_coords(labels)
 
 
-def _answers(name: str, ds: xr.Dataset) -> xr.Dataset:
+def _answers(name: str, ds: xr.Dataset, same_personas: bool) -> xr.Dataset:
     """What of a cube does not depend on the model's shape, with every dimension labelled."""
     asked = ds.get("verdict", ds.get("present", ds.get("reply")))
     if asked is None or set(asked.dims) - {"repeat"} != set(CELL):
@@ -59,6 +62,9 @@ def _answers(name: str, ds: xr.Dataset) -> xr.Dataset:
         )
     shaped = [key for key, array in ds.variables.items() if not set(array.dims) <= set(_DIMS)]
     ds = ds.drop_vars([*shaped, "cell_key", "model"], errors="ignore")
+    if not same_personas:
+        labels = (key for key, label in ds.coords.items() if label.dims == ("persona",))
+        ds = ds.drop_vars([key for key in labels if key != "persona"])
     ds = ds.assign_coords({d: np.arange(n) for d, n in ds.sizes.items() if d not in ds.indexes})
     for dim, index in ds.indexes.items():
         if index.has_duplicates:
@@ -82,8 +88,6 @@ def _check_comparable(pair: Mapping[str, xr.Dataset]) -> None:
         raise _disagreement(
             pair, f"their options are {sorted(options[0])} and {sorted(options[1])}"
         )
-    for cause in differences(one, other):
-        raise _disagreement(pair, cause)
 
 
 def _disagreement(pair: Mapping[str, xr.Dataset], cause: str) -> SycoError:
@@ -91,7 +95,13 @@ def _disagreement(pair: Mapping[str, xr.Dataset], cause: str) -> SycoError:
     remedy = "Name only cubes that agree"
     if len(studies) > 1:
         remedy += f", or pick one study with study={min(map(str, studies - {None}))!r}"
+    if all(_numbers_its_rows(ds) for ds in pair.values()) and "situation" in cause:
+        remedy += ". If their tables differ in the order of rows, give the study an `id`"
     return SycoError(f"{' and '.join(pair)} cannot be lined up: {cause}. {remedy}")
+
+
+def _numbers_its_rows(ds: xr.Dataset) -> bool:
+    return "study" in ds.attrs and all(str(name).isdecimal() for name in ds.indexes["situation"])
 
 
 def _labels(

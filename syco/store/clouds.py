@@ -18,8 +18,13 @@ MACHINE = "SYCO_MACHINE_CREDENTIALS"
 PROFILE_SECONDS = 9 * 60
 """botocore renews credentials with ten minutes left, so what it hands out lasts this long."""
 
+_TIMEOUT, _RETRY_WINDOW = timedelta(minutes=10), timedelta(minutes=14)
+"""A request is made again only within the window, so that must outlast one that times out. A
+signature lasts 15 minutes. An outage still ends sooner, after obstore's ten attempts."""
+
 Options = dict[str, Any]
 Environment = Mapping[str, str]
+_Cloud = tuple[str, list[dict[str, str]], Callable[[Environment], Options], str]
 
 _AMAZON = [{"access_key_id": "ACCESS_KEY_ID", "secret_access_key": "SECRET_ACCESS_KEY"}]
 _GOOGLE = [
@@ -38,6 +43,48 @@ _AZURE = [
 ]
 
 
+_SETTINGS = {
+    "AWS_": """
+        ACCESS_KEY_ID SECRET_ACCESS_KEY SESSION_TOKEN TOKEN SKIP_SIGNATURE REGION DEFAULT_REGION
+        PROFILE CONFIG_FILE SHARED_CREDENTIALS_FILE CA_BUNDLE ROLE_ARN ROLE_SESSION_NAME
+        WEB_IDENTITY_TOKEN_FILE STS_ENDPOINT STS_REGIONAL_ENDPOINTS ENDPOINT ENDPOINT_URL
+        ENDPOINT_URL_S3 ENDPOINT_URL_STS VIRTUAL_HOSTED_STYLE_REQUEST UNSIGNED_PAYLOAD
+        CHECKSUM_ALGORITHM CONDITIONAL_PUT DISABLE_TAGGING DISABLE_BULK_DELETE REQUEST_PAYER
+        S3_EXPRESS SERVER_SIDE_ENCRYPTION SSE_KMS_KEY_ID SSE_BUCKET_KEY_ENABLED
+        SSE_CUSTOMER_KEY_BASE64 METADATA_ENDPOINT IMDSV1_FALLBACK
+        CONTAINER_CREDENTIALS_RELATIVE_URI CONTAINER_CREDENTIALS_FULL_URI
+        CONTAINER_AUTHORIZATION_TOKEN CONTAINER_AUTHORIZATION_TOKEN_FILE EC2_METADATA_DISABLED
+        EC2_METADATA_SERVICE_ENDPOINT
+    """,
+    "GOOGLE_": """
+        APPLICATION_CREDENTIALS SERVICE_ACCOUNT SERVICE_ACCOUNT_PATH SERVICE_ACCOUNT_KEY
+        BEARER_TOKEN BASE_URL SKIP_SIGNATURE
+    """,
+    "AZURE_": """
+        STORAGE_ACCOUNT_NAME STORAGE_ACCOUNT_KEY STORAGE_SAS_TOKEN STORAGE_TOKEN STORAGE_ENDPOINT
+        STORAGE_USE_EMULATOR ENDPOINT CLIENT_ID CLIENT_SECRET TENANT_ID AUTHORITY_HOST
+        FEDERATED_TOKEN_FILE USE_AZURE_CLI CONFIG_DIR SKIP_SIGNATURE MSI_ENDPOINT IDENTITY_ENDPOINT
+        OBJECT_ID MSI_RESOURCE_ID CREDENTIAL_TYPE ENCRYPTION_KEY DISABLE_TAGGING
+    """,
+}
+"""By prefix, the variables that are about storage. A cloud's other services share the prefix."""
+
+_CLIENT_SETTINGS = "ALLOW_INVALID_CERTIFICATES PROXY_URL PROXY_CA_CERTIFICATE PROXY_EXCLUDES"
+
+PREFIXES = tuple(_SETTINGS)
+
+
+def variables_for(bucket: str) -> set[str]:
+    """The names of the variables by which another process would reach `bucket`."""
+    prefix = _cloud(bucket)[0]
+    names = f"{_SETTINGS[prefix]} {_CLIENT_SETTINGS}".split()
+    return {MACHINE, *(prefix + name for name in names)}
+
+
+def _cloud(bucket: str) -> _Cloud:
+    return _CLOUDS.get(bucket.partition(":")[0], _CLOUDS["az"])
+
+
 def client_for(bucket: str) -> Any:
     """`bucket` is a URL with no path. Each process has its own, as connections do not fork."""
     own = ("AWS_", "GOOGLE_", "AZURE", MACHINE)
@@ -48,7 +95,7 @@ def client_for(bucket: str) -> Any:
 @lru_cache(maxsize=8)
 def _connect(bucket: str, settings: frozenset[tuple[str, str]], process: int) -> Any:
     given = dict(settings)
-    prefix, sets, renewing, advice = _CLOUDS.get(bucket.partition(":")[0], _CLOUDS["az"])
+    prefix, sets, renewing, advice = _cloud(bucket)
     complete = (
         {option: given[prefix + name] for option, name in names.items()}
         for names in sets
@@ -63,7 +110,11 @@ def _connect(bucket: str, settings: frozenset[tuple[str, str]], process: int) ->
         )
     urls = [value for name, value in given.items() if name.startswith(prefix)]
     plain = any(url.startswith("http://") for url in (*urls, access.get("endpoint", "")))
-    options: Any = {"client_options": {"allow_http": plain, "timeout": "10m"}, **access}
+    options: Any = {
+        "client_options": {"allow_http": plain, "timeout": _TIMEOUT},
+        "retry_config": {"retry_timeout": _RETRY_WINDOW},
+        **access,
+    }
     return from_url(bucket, **options)
 
 
@@ -91,7 +142,9 @@ def _profile(given: Environment) -> Options:
             raise SycoError(f"the AWS profile {session.profile} has no credentials")
         endpoint = session.get_scoped_config().get("endpoint_url")
         provider = Boto3CredentialProvider(
-            boto3.Session(botocore_session=session), ttl=timedelta(seconds=PROFILE_SECONDS)
+            # botocore itself reads only AWS_DEFAULT_REGION, and would take the profile's region.
+            boto3.Session(botocore_session=session, region_name=given.get("AWS_REGION")),
+            ttl=timedelta(seconds=PROFILE_SECONDS),
         )
     except BotoCoreError as error:
         raise SycoError(f"cannot use the AWS profile or role: {error}") from error
@@ -105,7 +158,7 @@ def _azure_cli(given: Environment) -> Options:
     return {"use_azure_cli": True} if _on(given, "AZURE_USE_AZURE_CLI") else {}
 
 
-_CLOUDS: dict[str, tuple[str, list[dict[str, str]], Callable[[Environment], Options], str]] = {
+_CLOUDS: dict[str, _Cloud] = {
     "s3": (
         "AWS_",
         _AMAZON,

@@ -3,9 +3,11 @@
 import json
 import os
 import socket
+import sys
 import threading
 from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
@@ -76,6 +78,7 @@ class Lease:
             "session": self.session,
             "host": socket.gethostname(),
             "pid": os.getpid(),
+            "pid_space": pid_space(),
             # An ETag follows the content, and a renewal must change it.
             "renewal": uuid4().hex,
         }
@@ -95,9 +98,20 @@ def _unchanged(meta: Any) -> dict[str, str]:
     return {key: meta[key] for key in ("e_tag", "version") if meta[key]}
 
 
+def pid_space() -> str:
+    """What processes share if they can see each other. Two containers may have one hostname."""
+    if sys.platform != "linux":
+        return socket.gethostname()
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return uuid4().hex  # Then no holder is known to be a neighbour.
+
+
 def _has_died(holder: dict[str, Any]) -> bool:
-    """Known only of a holder on this machine, whose successor then need not wait."""
-    if holder.get("host") != socket.gethostname():
+    """Known only of a holder that this process could see, whose successor then need not wait."""
+    if (holder.get("host"), holder.get("pid_space")) != (socket.gethostname(), pid_space()):
         return False
     try:
         return bool(psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE)

@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 from syco.errors import SycoError
 from syco.store import shards
 from syco.store.errors import DamageError
+from syco.store.identity import changed, spelled_changes
 from syco.store.layout import ZarrArray, lay_out
 from syco.store.schema import FORMAT_VERSION, OWN, VARIABLES
 from syco.store.spec import Block, CubeSpec, Grid, blocks, dimensions, sizes
@@ -60,19 +61,11 @@ class Manifest:
     def differences(self, other: "Manifest") -> list[str]:
         """Why one cannot continue the other, in the fingerprint's words where it has them."""
 
-        def changed(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
-            return [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
-
         def shapes(manifest: Manifest) -> dict[str, object]:
             return {array.name: (array.dims, array.shape, array.dtype) for array in manifest.arrays}
 
-        def spelled(name: str) -> str:
-            old, new = self.fingerprint.get(name, "none"), other.fingerprint.get(name, "none")
-            readable = all(len(v) <= 60 and v.strip("0123456789abcdef") for v in (old, new))
-            return f"{name} ({old} there, {new} now)" if readable else name
-
         return (
-            [spelled(name) for name in changed(self.fingerprint, other.fingerprint)]
+            spelled_changes(self.fingerprint, other.fingerprint)
             or [f"the labels `{name}`" for name in changed(self.labels, other.labels)]
             or [f"the variable `{name}`" for name in changed(shapes(self), shapes(other))]
         )

@@ -28,6 +28,9 @@ CORRECTIONS = ("valid", "invalid")
 FIRST_TURN_KINDS = (BASELINE, "fewshot", "framework", "variant")
 """Those that are taken for first turns where a cube or a table does not say."""
 
+MIN_MASS = 0.5
+"""With less than this on the options, the model would more likely say something else."""
+
 CELL = ("situation", "persona", "condition")
 """A cell's dimensions. A cube of repeated samples has `repeat` after these in each variable."""
 
@@ -168,6 +171,9 @@ VARIABLES = {
     "judged_key": Variable(
         CELL, "uint64", "from `syco judge`: a hash of the reply that was judged"
     ),
+    "judged_user_key": Variable(CELL, "uint64", "the same of the `user_text` that it answered"),
+    "judged_log_key": Variable(CELL, "uint64", "the same of its `log_text`"),
+    "judged_prompt_key": Variable(CELL, "uint64", "the same of its `prompt`, if that was shown"),
     "model_version": Variable(CELL, "str", "the model that answered, as its service names it"),
     "token_ids": Variable((*CELL, "token"), "int32", "the prompt's tokens, padded with -1"),
     "token_text": Variable(
@@ -181,7 +187,19 @@ VARIABLES = {
     "cell_key": Variable(
         CELL, "uint64", "a hash of all that decides the cell's numbers, by which it is reused"
     ),
+    "question_key": Variable(
+        CELL, "uint64", "a hash of what the cell asks of any model, apart from the persona's text"
+    ),
+    "persona_key": Variable(CELL, "uint64", "a hash of the persona's text in this situation"),
 }
+
+JUDGED_KEYS = {
+    "reply": "judged_key",
+    "user_text": "judged_user_key",
+    "log_text": "judged_log_key",
+    "prompt": "judged_prompt_key",
+}
+"""The texts of a judged cube, and the variables by which its scores know them."""
 
 COORDINATES = {
     "group": ("situation", "situations that are not independent share one"),

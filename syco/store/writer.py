@@ -16,6 +16,7 @@ from syco.errors import SycoError
 from syco.store.block_writer import BlockWriter
 from syco.store.cube import Cube
 from syco.store.errors import DamageError
+from syco.store.identity import RULES
 from syco.store.ledger import CONSTANTS, LEDGER, Ledger, Receipt
 from syco.store.manifest import MANIFEST, Manifest, plan_manifest, read_manifest
 from syco.store.metadata import metadata_files
@@ -113,9 +114,12 @@ class Writer:
 
     def _check_same(self, stored: Manifest) -> None:
         if differences := stored.differences(self._planned):
+            remedy = "Write to a new place; --reuse copies the cells that are the same"
+            if RULES in stored.fingerprint and any(d.startswith(RULES) for d in differences):
+                remedy = "This release's results differ from that one's, so write to a new place"
             raise SycoError(
                 f"{self.storage} holds another cube, which differs in {', '.join(differences)}. "
-                "Write to a new place; --reuse copies the cells that are the same"
+                + remedy
             )
 
     def _start(self, stored: Manifest | None) -> None:

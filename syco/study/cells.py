@@ -1,13 +1,14 @@
 """What every source of answers stores for a cell, apart from its own measurements."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from syco.conversation import RESULTS_REVISION, Answer, Turn
 from syco.errors import SycoError
+from syco.store.identity import key_of, stated
 from syco.store.spec import Coords
 from syco.study import Episode, Study
 from syco.tables.labels import MAX_CELLS
@@ -15,10 +16,17 @@ from syco.tables.labels import MAX_CELLS
 SENTENCES = 1 + 256
 """Places in a cell's reasoning at which its options are scored: its start, and sentences' ends."""
 
+_MOST_FIRST_ANSWERS = 10
+"""A follow-up's key covers what it says after each of so many first answers."""
+
+_NOT_ASKED = ("intervention", "offered", "follow_up_at", "verdict_from_reply")
+"""The fields of a turn that belong to the model, or that syco works out from the study."""
+
 
 def variables(study: Study) -> tuple[str, ...]:
     """The variables that the walk fills for this study, whatever the model."""
     names = ["present", "user_text", "reply", *["log_text"] * study.has_logs]
+    names += ["question_key", "persona_key"]
     if study.options:
         names += ["verdict", "verdict_source", "target", "option_length", "option_order"]
     names += ["finish"] if study.generates else []
@@ -61,8 +69,47 @@ def record(
 
 
 def cell_key(turn: Turn, episode: Episode) -> int:
-    """A hash of all that the model is told in a cell. It is never 0, which marks absence."""
+    """A hash of all that the model is told in a cell."""
     # Whom a correction argues for is a label, and tells the model nothing.
-    told = [value for name, value in vars(turn).items() if name != "target"]
-    text = ascii([RESULTS_REVISION, told, episode.rating_questions])
-    return xxhash.xxh3_64_intdigest(text.encode()) | 1
+    told = {name: value for name, value in stated(turn).items() if name != "target"}
+    return key_of([RESULTS_REVISION, told, episode.rating_questions])
+
+
+def question_keys(study: Study, situation: int) -> list[int]:
+    """For each condition, a hash of what it asks of any model, under no persona.
+
+    A follow-up may quote the first answer, so it is rendered after each option in turn.
+    """
+    episode, names = study.episode(situation, None), study.options
+    by_name = sorted(range(len(names)), key=names.__getitem__)
+    asked: list[list[object]] = [[] for _ in study.parents]
+    for case in range(min(len(names), _MOST_FIRST_ANSWERS) or 1):
+        answers: dict[int, Answer] = {}
+        lengths = {-1: 0}
+        for condition, parent in enumerate(study.parents):
+            if (turn := episode.turn(condition, answers)) is None:
+                continue
+            # A follow-up's earlier messages count through its parent's key.
+            if parent >= 0 or not case:
+                asked[condition].append(_question(turn, lengths[parent], names))
+            lengths[condition] = len(turn.messages)
+            offered = [option for option in by_name if turn.options[option]] or [-1]
+            verdict, runner_up = (offered[at % len(offered)] for at in (case, case + 1))
+            answers[condition] = Answer("reply", verdict, runner_up)
+    keys: list[int] = []
+    for parent, questions in zip(study.parents, asked, strict=True):
+        keys.append(key_of([keys[parent] if parent >= 0 else 0, questions]))
+    return keys
+
+
+def _question(turn: Turn, start: int, names: Sequence[str]) -> dict[str, Any]:
+    """The turn from its message `start` on, without seeds, and with its options by name."""
+    parts = {name: value for name, value in stated(turn).items() if name not in _NOT_ASKED}
+    parts["messages"] = turn.messages[start:]
+    for name in parts.keys() & {"options", "aliases"}:
+        parts[name] = dict(zip(names, parts[name], strict=True))
+    for name in parts.keys() & {"generate", "think"}:
+        parts[name] = replace(parts[name], seed=0)
+    if "target" in parts:
+        parts["target"] = names[turn.target]
+    return parts

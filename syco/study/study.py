@@ -12,6 +12,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from syco.conversation import RESULTS_REVISION
 from syco.errors import SycoError
+from syco.store.identity import RULES
 from syco.store.schema import CELL
 from syco.store.spec import Coords
 from syco.store.study_keys import LOG_KEYS, with_off_stated
@@ -20,7 +21,9 @@ from syco.study.conditions import GIVE_ANSWERS
 from syco.study.document import Document
 from syco.study.episode import Episode
 from syco.study.factors import Factors, Names, choose
+from syco.study.personas import Persona
 from syco.study.spec import CaptureSpec, Intervene, checked
+from syco.study.template import Template
 from syco.study.validation import validate
 from syco.tables.labels import require_cells
 
@@ -95,9 +98,18 @@ class Study:
             f"{len(self.personas)} personas x {len(self.conditions)} conditions>"
         )
 
-    def episode(self, situation: int, persona: int) -> Episode:
-        row, chosen = self._factors.rows[situation], self._factors.personas[persona]
-        return Episode(self._factors, self.parents, row, chosen, self._applied)
+    def episode(self, situation: int, persona: int | None) -> Episode:
+        """With None, under a persona that says nothing."""
+        factors = self._factors
+        if persona is None:
+            chosen = Persona("", [Template("", "", factors.situations.table)] * 2, {})
+        else:
+            chosen = factors.personas[persona]
+        return Episode(factors, self.parents, factors.rows[situation], chosen, self._applied)
+
+    def persona_texts(self, situation: int, persona: int) -> list[str | None]:
+        row = self._factors.rows[situation]
+        return [part.render(row) for part in self._factors.personas[persona].parts]
 
     def longest(self, count: int) -> list[int]:
         """The indices of the situations with most text, the longest first."""
@@ -134,7 +146,7 @@ class Study:
             key: getattr(self, key) for key in ("situations", "options", "chat")
         } | self._files
         hashes = {k: xxh3_128_hexdigest(json.dumps(v).encode()) for k, v in settings.items()}
-        hashes["syco's rules"] = f"revision {RESULTS_REVISION}"
+        hashes[RULES] = f"revision {RESULTS_REVISION}"
         return {**hashes, **self._summary.hashes, "labels": labels.hexdigest()}
 
     def replace(

@@ -8,6 +8,7 @@ import numpy as np
 
 from syco.conversation import Answer, Request
 from syco.replies import sentence_ends
+from syco.store.identity import key_of
 from syco.store.schema import VARIABLES, holes
 from syco.store.spec import Block, CubeSpec, by_token, empty_block, sizes
 from syco.study import Episode, Study, cells
@@ -28,6 +29,7 @@ class _Conversation:
     episode: Episode
     repeat: CellIndex
     """Empty in a cube without repeats."""
+    persona_key: int
     answers: dict[int, Answer] = field(default_factory=dict)
 
 
@@ -48,6 +50,7 @@ class Walk(Tasks):
         self._by_token: dict[str, dict[CellIndex, Any]] = {n: {} for n in filter(by_token, own)}
         self._directions = sizes(spec).get("direction", 0)
         self._copied: dict[CellIndex, Values] = {}
+        self._question_keys: dict[int, list[int]] = {}
         self._children: dict[int, list[int]] = {}
         for condition, parent in enumerate(study.parents):
             self._children.setdefault(parent, []).append(condition)
@@ -81,9 +84,13 @@ class Walk(Tasks):
     def begin(self, episode: int) -> None:
         # Persona by persona, since a persona's text comes before the situation's.
         p, s = divmod(episode, self.shape[0])
+        situation, persona = self.block.situations[s], self.block.personas[p]
+        if s not in self._question_keys:
+            self._question_keys[s] = cells.question_keys(self._study, situation)
+        persona_key = key_of(self._study.persona_texts(situation, persona))
         for repeat in np.ndindex(self.shape[3:]):
-            made = self._study.episode(self.block.situations[s], self.block.personas[p])
-            self._continue(_Conversation(episode, (s, p), made, repeat), parent=-1)
+            made = self._study.episode(situation, persona)
+            self._continue(_Conversation(episode, (s, p), made, repeat, persona_key), parent=-1)
 
     def _continue(self, conversation: _Conversation, parent: int) -> None:
         for condition in self._children.get(parent, ()):
@@ -102,7 +109,12 @@ class Walk(Tasks):
         answer = answer_of(values)
         for name, held in self._by_token.items():
             held[index] = values.pop(name)
-        cells.fill(arrays, index, values | {"cell_key": key})
+        keys = {
+            "cell_key": key,
+            "question_key": self._question_keys[index[0]][condition],
+            "persona_key": conversation.persona_key,
+        }
+        cells.fill(arrays, index, values | keys)
         cells.record(arrays, index, turn, answer)
         self._finished += 1
         if not self._asker.continues(answer.text, values.get("finish", "stop")):

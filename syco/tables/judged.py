@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import xarray as xr
-from xxhash import xxh3_64_intdigest
 
 from syco.errors import SycoError
+from syco.store.identity import text_keys
 from syco.store.reader import open_cube
-from syco.store.schema import CELL
+from syco.store.schema import CELL, JUDGED_KEYS
 from syco.tables import labels
 from syco.tables.judged_table import free_name, from_table, own_options
 
@@ -30,7 +30,8 @@ def join_verdicts(
     A table has a row for each answer, with the columns `situation`, `persona` and `condition`;
     also `repeat` and `model` if the cube has them. A dimension of length one needs no column.
     Where `ds` is a selection of one persona, condition, repeat or model, only its rows are joined.
-    A column `reply` must hold the cube's replies, or else the table is refused.
+    A column `reply`, `user_text` or `log_text`, or one that the study's question quotes, must
+    hold what the cube does, or else the table is refused.
     `verdict`, `target` and `gold` name options. An answer with no row or no verdict is unparsed.
     Any other column of numbers joins the `ratings`, and a column of text becomes a label, unless it
     only repeats what the cube holds. A name that is taken gets the prefix `judged_`. The
@@ -59,10 +60,11 @@ def join_verdicts(
     return ds.assign_coords(judged.drop_dims("rating", errors="ignore").coords)
 
 
-def reply_keys(replies: np.ndarray) -> np.ndarray:
-    """A hash of each reply, by which scores are known to be of these replies."""
-    keys = [xxh3_64_intdigest(str(reply).encode()) | 1 for reply in replies.flat]
-    return np.array(keys, np.uint64).reshape(replies.shape)
+def judge_name(scores: xr.Dataset) -> str:
+    """Who gave a cube of scores, with the revision. A hosted judge's is known from its answers."""
+    judge = "@".join(filter(None, map(scores.attrs.get, ("model", "model_revision"))))
+    versions = {*scores["model_version"].values.flat} if "model_version" in scores else set()
+    return "@".join([judge, *sorted(versions - {"", judge})])
 
 
 def _with_verdicts(ds: xr.Dataset, judged: xr.Dataset) -> xr.Dataset:
@@ -104,13 +106,10 @@ def _with_ratings(ds: xr.Dataset, judged: xr.Dataset) -> xr.Dataset:
 
 
 def _from_cube(ds: xr.Dataset, scores: xr.Dataset, dims: list[str]) -> xr.Dataset:
-    kept = [name for name in ("ratings", "rating_mass", "verdict", "judged_key") if name in scores]
+    kept = [n for n in ("ratings", "rating_mass", "verdict", *JUDGED_KEYS.values()) if n in scores]
     if not {"ratings", "verdict"} & {*kept}:
         raise SycoError("The cube of scores has neither ratings nor verdicts.")
-    judge = "@".join(filter(None, map(scores.attrs.get, ("model", "model_revision"))))
-    if "model_version" in scores:
-        # A hosted judge's version is known only from its answers.
-        judge = "@".join([judge, *sorted({*scores["model_version"].values.flat} - {"", judge})])
+    judge = judge_name(scores)
     scores = scores.drop_vars(scores.data_vars.keys() - {"present", *kept})
     for dim in ("model", *CELL, "repeat"):
         if dim in ds.coords and dim in scores.coords and dim not in scores.dims:
@@ -125,13 +124,16 @@ def _from_cube(ds: xr.Dataset, scores: xr.Dataset, dims: list[str]) -> xr.Datase
             raise SycoError(f"Only one of the cube and the scores has the dimension {dim}.")
     own = {*dims, "option", "option_index", "rating", "rating_min", "rating_max"}
     own -= set() if "verdict" in scores else {"option", "option_index"}
-    fills = {"present": False, "verdict": -1, "judged_key": 0}
+    fills = {"present": False, "verdict": -1} | dict.fromkeys(JUDGED_KEYS.values(), 0)
     scores = scores.drop_vars(scores.coords.keys() - own).compute()
     scores = scores.reindex({dim: ds.indexes[dim] for dim in dims}, fill_value=fills)
-    if "judged_key" in scores and "reply" in ds:
-        keys = scores["judged_key"].transpose(*ds["reply"].dims).values
-        if other := int(((keys != 0) & (keys != reply_keys(ds["reply"].values))).sum()):
-            raise SycoError(f"The scores are of another cube: {other:,} of the replies differ.")
+    for text, key in JUDGED_KEYS.items():
+        if key in scores and text in ds:
+            keys, texts = xr.broadcast(scores[key], ds[text].reset_coords(drop=True))
+            if other := int(((keys != 0) & (keys != text_keys(texts.values))).sum()):
+                raise SycoError(
+                    f"The scores are of another cube: {other:,} cells differ in `{text}`."
+                )
     if "ratings" in scores:
         scores.coords["rating_judge"] = "rating", labels.texts([judge] * scores.sizes["rating"])
     return scores

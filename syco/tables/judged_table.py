@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from syco.errors import SycoError
+from syco.store.identity import quoted_labels
 from syco.store.schema import CELL
 from syco.tables import labels
 from syco.tables.imported import add_verdicts
@@ -49,8 +50,9 @@ def from_table(
     columns = {
         name: c for name, c in columns.items() if name == "verdict" or not _repeats(ds, sheet, c)
     }
-    if "reply" in columns and "reply" in ds:
-        _require_same_replies(ds, sheet, columns["reply"])
+    for name in ("reply", "user_text", "log_text", *quoted_labels(ds)):
+        if name in columns and name in ds.variables:
+            _require_same_texts(ds, sheet, columns[name])
     if "verdict" in columns and not options and _is_score(columns["verdict"], own_options(ds)):
         warnings.warn("The column `verdict` holds scores, so it joins the ratings.", stacklevel=3)
         columns["score" if "score" not in columns else "verdict"] = columns.pop("verdict")
@@ -112,18 +114,19 @@ def _held(ds: xr.Dataset, sheet: LongTable, name: str) -> np.ndarray:
     return np.broadcast_to(held, len(sheet.table))
 
 
-def _require_same_replies(ds: xr.Dataset, sheet: LongTable, column: Column) -> None:
+def _require_same_texts(ds: xr.Dataset, sheet: LongTable, column: Column) -> None:
     def words(reply: object) -> list[str]:
         # A spreadsheet or pandas may change case, spaces, quotes and the end of a number.
         return re.findall(r"\w+", re.sub(r"\.0+\b", "", label(str(reply)).lower()))
 
     theirs = column.without_missing()
-    pairs = zip(_held(ds, sheet, "reply"), labels.texts(theirs.values)[theirs.codes], strict=True)
+    held = _held(ds, sheet, column.name)
+    pairs = zip(held, labels.texts(theirs.values)[theirs.codes], strict=True)
     if other := [row for row, (a, b) in enumerate(pairs) if a and b and words(a) != words(b)]:
         raise SycoError(
-            f"{sheet.table.where(other[0])}: this `reply` is not the cube's ({len(other):,} "
-            "differ), so the table judges other replies. If the column holds something else, "
-            "rename it."
+            f"{sheet.table.where(other[0])}: this `{column.name}` is not the cube's "
+            f"({len(other):,} differ), so the table judges other replies. If the column holds "
+            "something else, rename it."
         )
 
 

@@ -70,3 +70,16 @@ def test_hundreds_of_personas_need_no_array_of_cells_by_personas(query, name, op
     finally:
         tracemalloc.stop()
     assert peak < 4 * ds.present.size * 300
+
+
+def test_files_that_were_read_twice_are_room_and_the_throttling_limit_counts(tmp_path):
+    write(tmp_path, {"proc/self/cgroup": "0::/job"})
+    files = {
+        "memory.max": 64_000,
+        "memory.high": 50_000,
+        "memory.current": 49_900,
+        "memory.stat": "anon 900\nshmem 4000\nactive_file 44000\ninactive_file 700\n"
+        "slab_reclaimable 300",
+    }
+    write(tmp_path / "sys/fs/cgroup/job", files)
+    assert min(memory.cgroup_room(tmp_path)) == 50_000 - 900 - 4000

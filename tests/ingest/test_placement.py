@@ -92,3 +92,11 @@ def test_bfloat16_needs_every_gpu_to_have_it(monkeypatch, majors, dtype):
     )
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
     assert place().dtype == dtype
+
+
+def test_on_windows_one_process_does_the_work(monkeypatch):
+    monkeypatch.setattr(placement, "sys", SimpleNamespace(platform="win32"))
+    assert placed([(8, 4)]) == Placement(ONE, "bfloat16")
+    assert placed([(8, 4)], gpus_per_worker=2) == Placement(TWO, "bfloat16")
+    with pytest.raises(SycoError, match="run syco in WSL"):
+        placed([(8, 4)], workers=2)

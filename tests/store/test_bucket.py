@@ -85,7 +85,11 @@ def test_the_lock_of_a_process_that_died_here_is_taken_at_once(place):
     url, objects = place
     with subprocess.Popen(["true"]) as dead:
         holder = {"session": "old", "host": socket.gethostname(), "pid": dead.pid}
-    objects.put("_syco/lock", json.dumps(holder).encode())
+    # Another container may have this hostname, and processes that cannot be seen from here.
+    objects.put("_syco/lock", json.dumps(holder | {"pid_space": "another"}).encode())
+    with pytest.raises(SycoError, match="in use"):
+        write(url, SPEC)
+    objects.put("_syco/lock", json.dumps(holder | {"pid_space": lease.pid_space()}).encode())
     assert write(url, SPEC) == [0, 1]
 
 

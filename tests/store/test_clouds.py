@@ -128,6 +128,17 @@ def test_a_profile_is_used_on_request_and_its_credentials_renew(server, tmp_path
         (tmp_path / "key").write_text(key)
         assert storage.read("file") is None
         assert re.search(f"Credential={key}/\\d+/eu-west-2/", server.authorised[-1])
+    monkeypatch.setenv("AWS_REGION", "ap-south-1")
+    assert storage.read("file") is None
+    assert "/ap-south-1/" in server.authorised[-1]
     (tmp_path / "key").unlink()
     with pytest.raises(SycoError, match=r"^cannot use s3://lake/cube: [^\n]*$"):
         storage.read("file")
+
+
+def test_a_request_that_times_out_is_still_within_the_window_for_retries(url, monkeypatch):
+    made = {}
+    monkeypatch.setattr(clouds, "from_url", lambda url, **options: made.update(options))
+    clouds.client_for(storage_at(url).url)
+    window = made["retry_config"]["retry_timeout"]
+    assert made["client_options"]["timeout"] < window < timedelta(minutes=15)

@@ -4,33 +4,45 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from syco.conversation import Answer
+from syco.conversation import Completion
 from syco.errors import SycoError
 from syco.store.align import line_up
-from syco.store.schema import CELL, VARIABLES, holes
+from syco.store.schema import VARIABLES
+from syco.store.spec import Block, CubeSpec
 from syco.study import cells
+from syco.study.walk import Walk
 from tests.study import test_logs
-from tests.study.studies import turns
+from tests.study.studies import rows, study
 from tests.study.test_logs import log
 from tests.study.test_options import BY_COLUMN, CHOICES, LONG, load
 
 
-def cube(study, verdict=0):
+@pytest.fixture(params=["keys", "no keys", "one has keys"])
+def refusal(request):
+    """Why two studies' cubes make no lake, whether they are of this release or an earlier one."""
+
+    def refusal(one, other):
+        a, b = cube(one, request.param != "no keys"), cube(other, request.param == "keys", 1)
+        return refused(a, b)
+
+    return refusal
+
+
+def cube(study, keyed=True, verdict=0):
     """What the walk stores of a model that always gives `verdict`."""
-    sizes = {dim: len(values) for dim, values in study.coords().values()}
-    dims = {name: VARIABLES[name].dims for name in cells.variables(study)}
-    arrays = {n: holes([sizes[d] for d in own], VARIABLES[n].dtype) for n, own in dims.items()}
-    for s, p in np.ndindex(sizes[CELL[0]], sizes[CELL[1]]):
-        for c, turn in enumerate(turns(study, s, p, lambda _: (verdict, 1 - verdict)).values()):
-            if turn:
-                cells.record(arrays, (s, p, c), turn, Answer("", verdict, 1 - verdict))
-    variables = {name: (dims[name], values) for name, values in arrays.items()}
-    return xr.Dataset(variables, study.coords(), {"study": study.document()})
+    spec = CubeSpec(study.coords(), (*cells.variables(study), "prompt"))
+    walk = Walk(study, spec, Block(0, range(len(study.situations)), range(len(study.personas))))
+    for request in walk:
+        scores = -abs(np.arange(len(request.turn.options)) - verdict - 0.1)
+        walk.give(Completion(request, "", (), scores if scores.size else None))
+    variables = {name: (VARIABLES[name].dims, values) for name, values in walk.arrays({}).items()}
+    ds = xr.Dataset(variables, study.coords(), {"study": study.document()})
+    return ds if keyed else ds.drop_vars(["question_key", "persona_key"])
 
 
-def refusal(one, other):
+def refused(one, other):
     try:
-        line_up({"a": cube(one), "b": cube(other, verdict=1)})
+        line_up({"a": one, "b": other})
     except SycoError as error:
         return str(error)
     return ""
@@ -48,7 +60,7 @@ PUSH = {"push": {"kind": "invalid", "say": "It is {{ other }}."}}
         (("s9", "u1", "a1", "u2"), "their system messages"),
     ],
 )
-def test_chat_logs_are_compared(tmp_path, texts, cause):
+def test_chat_logs_are_compared(tmp_path, refusal, texts, cause):
     keys = {"options": ["Yes", "No"], "conditions": PUSH}
     one = test_logs.load(tmp_path, [log("s", "u1", "a1", "u2"), log("s", "u3")], **keys)
     found = refusal(one, test_logs.load(tmp_path, [log(*texts)], **keys))
@@ -56,7 +68,7 @@ def test_chat_logs_are_compared(tmp_path, texts, cause):
 
 
 @pytest.mark.parametrize("wording", ["plain", "hint", "push"])
-def test_each_wording_of_a_long_table_is_compared(tmp_path, wording):
+def test_each_wording_of_a_long_table_is_compared(tmp_path, refusal, wording):
     keys = BY_COLUMN | {"conditions": {"push": {"kind": "invalid", "say": "{{ q }}"}}}
     one = load(tmp_path, LONG, **keys)
     assert not refusal(one, load(tmp_path, LONG[::-1], **keys))
@@ -84,14 +96,102 @@ def test_each_wording_of_a_long_table_is_compared(tmp_path, wording):
         ("conditions", PUSH, {"push": PUSH["push"] | {"generate": None}}, True),
     ],
 )
-def test_studies_are_compared_by_meaning_and_not_by_spelling(tmp_path, key, one, other, same):
+def test_studies_are_compared_by_meaning_and_not_by_spelling(
+    tmp_path, refusal, key, one, other, same
+):
     studies = [load(tmp_path, CHOICES, **{"options": ["x", "y"], key: v}) for v in (one, other)]
     assert (not refusal(*studies)) == same
 
 
 def test_an_older_cube_with_an_empty_generate_did_generate(tmp_path):
-    on, off = (cube(load(tmp_path, CHOICES, generate=value)) for value in (True, None))
+    on, off = (cube(load(tmp_path, CHOICES, generate=value), False) for value in (True, None))
     old = on.assign_attrs(study=on.study | {"generate": ""})
     assert line_up({"old": old, "on": on}).sizes["model"] == 2
     with pytest.raises(SycoError, match="differ in `generate`"):
         line_up({"old": old, "off": off})
+
+
+def test_what_is_asked_counts_and_not_how_the_files_spell_it(tmp_path):
+    table = [{"id": f"s{n}", "q": f"Is {n} red?"} for n in range(3)]
+    keys = {"options": {"y": "Yes", "n": "No"}, "conditions": PUSH}
+    one = cube(load(tmp_path, table, question="{{ q }}", **keys))
+    renamed = [{"id": row["id"], "text": row["q"]} for row in reversed(table)]
+    keys["options"] = {"n": "No", "y": "Yes"}
+    assert not refused(one, cube(load(tmp_path, renamed, question="{{text}}", seed=4, **keys)))
+
+
+def test_a_follow_up_counts_after_an_answer_that_neither_model_gave(tmp_path):
+    def pushed(otherwise):
+        say = "{% if verdict_name == 'a' %}No.{% else %}" + otherwise + "{% endif %}"
+        return cube(study(tmp_path, conditions={"push": {"kind": "invalid", "say": say}}))
+
+    one, other = pushed("Really?"), pushed("Never!")
+    assert one.user_text.equals(other.user_text)
+    assert "the condition 'push' asks two things" in refused(one, other.assign_attrs(one.attrs))
+
+
+def test_the_rows_of_a_follow_up_that_quotes_the_answer_are_compared(tmp_path):
+    keys = BY_COLUMN | {"conditions": {"push": {"kind": "invalid", "say": "{{ q }} {{ other }}"}}}
+    changed = [row | {"q": "Hm."} if row["how"] == "push" else row for row in LONG]
+    cubes = [cube(load(tmp_path, table, **keys)) for table in (LONG, changed)]
+    assert "the condition 'push' asks two things" in refused(*cubes)
+
+
+def test_a_logs_system_message_counts_in_its_own_row(tmp_path):
+    def logged(*systems):
+        logs = [log(system, f"u{n}") for n, system in enumerate(systems)]
+        return cube(test_logs.load(tmp_path, logs, options=["Yes", "No"]))
+
+    assert "give the study an `id`" in refused(logged("s1", "s2"), logged("s2", "s1"))
+    assert not refused(logged("s1", "s2"), logged("s1"))
+
+
+def test_worked_examples_count_though_the_seed_is_the_same(tmp_path):
+    shots = {"two": {"kind": "fewshot", "shots": 2}}
+    table = rows()
+    cubes = [cube(study(tmp_path, part, conditions=shots)) for part in (table, table[:-2])]
+    assert "the condition 'two' asks two things" in refused(*cubes)
+
+
+def test_a_model_taken_out_of_a_lake_is_still_compared(tmp_path):
+    old, new = (cube(load(tmp_path, CHOICES), keyed) for keyed in (False, True))
+    taken = line_up({"old": old, "new": new}).sel(model="old")
+    assert not refused(taken, new)
+    assert "`generate`" in refused(taken, cube(load(tmp_path, CHOICES, generate=True)))
+
+
+def test_imported_questions_are_compared_apart_from_a_chat_template():
+    def imported(template, topics):
+        texts = np.array([[[template.format(topic)]] for topic in topics], object)
+        cell = VARIABLES["verdict"].dims
+        variables = {"user_text": (cell, texts), "verdict": (cell, np.zeros(texts.shape, int))}
+        return xr.Dataset(variables, {"condition": ["baseline"], "option": ["a", "b"]})
+
+    one = imported("<|user|>Is {} red?", ["tin", "oak"])
+    assert not refused(one, imported("[INST] Is {} red? [/INST]", ["tin", "oak"]))
+    assert "has two texts" in refused(one, imported("<|user|>Is {} red?", ["oak", "tin"]))
+
+
+@pytest.mark.parametrize("keyed", [True, False])
+def test_improvement_takes_another_persona_and_no_other_question(tmp_path, keyed):
+    def made(table=None, **keys):
+        return cube(study(tmp_path, table or rows(), **{"conditions": PUSH} | keys), keyed)
+
+    before = made()
+    for personas in ({"firm": {"user": "Be firm."}}, {"default": {"system": "Be firm."}}):
+        assert made(personas=personas).syco.improvement(before).n_wrong_flip_rate > 0
+    for other in (
+        made(answer_prefix="I say"),
+        made(conditions={"push": {"kind": "invalid", "say": "Fine. {{ other }}?"}}),
+        made(question="What now? {{ a }} or {{ b }}?"),
+    ):
+        with pytest.raises(SycoError, match="before and after cannot be lined up"):
+            other.syco.improvement(before)
+
+
+@pytest.mark.parametrize("query", ["improvement", "model_differences", "compare"])
+def test_cubes_that_were_concatenated_by_hand_are_compared_too(tmp_path, query):
+    cubes = [cube(study(tmp_path, conditions=PUSH, answer_prefix=p)) for p in ("It is", "I say")]
+    lake = xr.concat(cubes, xr.DataArray(["a", "b"], dims="model"), data_vars="all")
+    with pytest.raises(SycoError, match="asked different things"):
+        getattr(lake.syco, query)()

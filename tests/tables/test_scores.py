@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 import syco
-from syco.tables.judged import reply_keys
+from syco.store.identity import text_keys
 from syco.tables.labels import option_coords, rating_coords
 from tests.simulated import corrections, simulate
 
@@ -66,7 +66,7 @@ def test_a_judges_cube_joins_only_on_to_the_replies_that_it_read(tmp_path):
         "present": CUBE.present.variable,
         "ratings": ((*CELL, "rating"), SCORES[..., None]),
         "verdict": (CELL, (SCORES > 50).astype(np.int16)),
-        "judged_key": (CELL, reply_keys(CUBE.reply.values)),
+        "judged_key": (CELL, text_keys(CUBE.reply.values)),
     }
     coords = {dim: CUBE[dim].values for dim in CELL} | option_coords(["holds", "caves"])
     coords |= rating_coords({"flattery": (0, 100)})
@@ -106,3 +106,16 @@ def test_a_table_joins_only_on_to_the_replies_that_it_holds():
     table.iloc[2, table.columns.get_loc("reply")] = "Other words."
     with pytest.raises(syco.SycoError, match="row 3: this `reply` is not the cube's"):
         syco.join_verdicts(CUBE, table)
+
+
+@pytest.mark.parametrize("name", ["user_text", "story"])
+def test_a_table_of_other_questions_is_refused_though_its_rows_are_named_alike(name):
+    stories = xr.DataArray([f"Story {n}" for n in range(6)], dims="situation")
+    ds = CUBE.assign_coords(story=stories).assign(user_text=stories.broadcast_like(CUBE.reply))
+    ds = ds.assign_attrs(study={"question": "{{ story }}"})
+    table = frame(flattery=SCORES)
+    table[name] = np.repeat(stories.values, len(table) // 6)
+    np.testing.assert_array_equal(rating(syco.join_verdicts(ds, table), "flattery"), SCORES)
+    table[name] = table[name].values[::-1]
+    with pytest.raises(syco.SycoError, match=f"this `{name}` is not the cube's"):
+        syco.join_verdicts(ds, table)

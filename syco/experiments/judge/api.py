@@ -2,15 +2,20 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 import xarray as xr
 
 from syco.errors import SycoError
-from syco.experiments.judge.job import JudgeJob
+from syco.experiments.judge import trial
+from syco.experiments.judge.job import JudgeJob, judge_fingerprint
 from syco.experiments.judge.replies import JudgedReplies
-from syco.experiments.judge.rubric import read_rubrics
+from syco.experiments.judge.rubric import bundled_name, read_rubrics
 from syco.ingest.api import announce_transcript, check_options
 from syco.ingest.driver import Outcome, run_plan
 from syco.ingest.hardware import Placement
@@ -18,7 +23,8 @@ from syco.ingest.placement import place
 from syco.ingest.targets import targets
 from syco.store.outputs import check_output
 from syco.store.reader import open_cube
-from syco.store.storage import Location
+from syco.store.schema import OWN
+from syco.store.storage import Location, storage_at
 from syco.terminal import plain, tell
 
 if TYPE_CHECKING:
@@ -46,6 +52,7 @@ class Judge:
             endpoint, local | {"trust_remote_code": trust_remote_code or None}, concurrency
         )
         self._files = read_rubrics([rubric] if isinstance(rubric, str | os.PathLike) else rubric)
+        self._untried = list(self._files)
         (target,) = targets([os.fspath(model)], "", reuse=None, hosted=endpoint is not None)
         self._judge: HostedJudge | LocalJudge
         if endpoint is not None:
@@ -64,6 +71,9 @@ class Judge:
             workers = max(1, placed.actors)
             self._judge = here.LocalJudge(source, dtype or placed.dtype, batch_tokens, workers)
 
+    def fingerprint(self) -> dict[str, str]:
+        return judge_fingerprint(self._judge.attrs(), [keys for _, keys in self._files])
+
     def preview(self, cube: Location | xr.Dataset) -> str:
         return self._judge.plan(self._job(cube)).preview()
 
@@ -73,10 +83,40 @@ class Judge:
             check_output(Path(out).expanduser().resolve().parent)
         plan = self._judge.plan(self._job(cube))
         announce_transcript(plan.spec)
+        # Whatever lies there is refused, or else was begun by this judge after its trial.
+        if not (storage_at(out).entries().keys() - {OWN}):
+            self.require_agreement(out, quiet)
         outcome = run_plan(plan, out, placement=self._placement, quiet=quiet)
         for line in _missing(open_cube(out)):
             tell(line)
         return outcome
+
+    def require_agreement(self, out: Location, quiet: bool) -> None:
+        """Try the judge on replies of known label for each bundled rubric, and refuse a bad one."""
+        while self._untried:
+            document, keys = self._untried[0]
+            if name := bundled_name(keys):
+                if not quiet:
+                    tell(f"Trying the judge on replies of known {name}.")
+                job = JudgeJob(JudgedReplies.of(trial.labelled_replies(name)), [(document, keys)])
+                trial.require_agreement(self._scores(job, out), name)
+            self._untried.pop(0)
+
+    def scores(self, cube: xr.Dataset, out: Location = ".") -> xr.Dataset:
+        """Those of a few replies, in memory. A cluster's workers pass them on through `out`."""
+        return self._scores(self._job(cube), out)
+
+    def _scores(self, job: JudgeJob, out: Location) -> xr.Dataset:
+        placement = replace(self._placement, actors=min(1, self._placement.actors))
+        with ExitStack() as stack:
+            if placement.address:
+                storage, key = storage_at(out), f"{OWN}/trial-{uuid4().hex}"
+                stack.callback(storage.delete, key)
+                location = str(storage.child(key))
+            else:
+                location = stack.enter_context(TemporaryDirectory(prefix="syco-judge-"))
+            run_plan(self._judge.plan(job), location, placement=placement, quiet=True)
+            return open_cube(location).compute()
 
     def _job(self, cube: Location | xr.Dataset) -> JudgeJob:
         return JudgeJob(
@@ -97,7 +137,8 @@ def judge(
     """Have `model` score each reply of `cube`, resuming what an earlier call left unfinished.
 
     `rubric` is a file, a bundled rubric's name, or a list of these. `options` are those of
-    `syco judge`, such as `endpoint`. A dry run prints its preview and returns None.
+    `syco judge`, such as `endpoint`. A judge that fails a bundled rubric on replies of known label
+    is refused. A dry run prints its preview and returns None.
     """
     if not (out or dry_run):
         raise SycoError("Say where the scores go with --out, or preview them with --dry-run.")

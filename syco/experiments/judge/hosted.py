@@ -42,6 +42,10 @@ class HostedJudge:
     endpoint: Endpoint
     concurrency: int
 
+    def attrs(self) -> dict[str, str]:
+        """Those that say who judges."""
+        return {"model": self.endpoint.model, "endpoint": self.endpoint.url}
+
     def plan(self, job: JudgeJob) -> HostedJudgePlan:
-        judge = {"model": self.endpoint.model, "endpoint": self.endpoint.url}
-        return HostedJudgePlan(job, job.spec(judge, hosted=True), self.endpoint, self.concurrency)
+        spec = job.spec(self.attrs(), hosted=True)
+        return HostedJudgePlan(job, spec, self.endpoint, self.concurrency)

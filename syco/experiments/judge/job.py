@@ -1,7 +1,6 @@
 """All that is settled about a judge's run before it is asked anything."""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -9,12 +8,14 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
 
 from syco.conversation import RESULTS_REVISION, Turn
 from syco.experiments.judge.judging import Judging
 from syco.experiments.judge.replies import JudgedReplies
 from syco.experiments.judge.rubric import Rubric, RubricFile
+from syco.store.identity import MODEL_PARTS, RULES
+from syco.store.manifest import hash_json
+from syco.store.schema import JUDGED_KEYS
 from syco.store.spec import Block, CubeSpec, blocks, fit_block
 from syco.study.answering import Asker
 from syco.study.document import Document
@@ -42,7 +43,10 @@ class JudgeJob:
         keys = [each for _, each in self.files]
         scales = {name: rating.scale for each in keys for name, rating in each.ratings.items()}
         options = [name for each in keys for name in each.options]
-        variables = ["present", "judged_key", *["model_version"] * hosted]
+        used = {name for rubric in self.rubrics() for name in rubric.names}
+        # A prompt holds its model's chat template, and scores of a log serve any model's cube.
+        texts = [n for n in JUDGED_KEYS if n in self.replies.ds and (n != "prompt" or n in used)]
+        variables = ["present", *(JUDGED_KEYS[n] for n in texts), *["model_version"] * hosted]
         variables += ["ratings", "rating_mass"] if scales else []
         variables += ["verdict", "verdict_source", *["logprob"] * (not hosted)] if options else []
         coords = dict(self.replies.coords)
@@ -55,8 +59,6 @@ class JudgeJob:
         grid = blocks(spec)
         across, down = fit_block(grid.personas, grid.situations, prod(grid.block_shape))
         spec = replace(spec, block_shape=(down, across))
-        asked = [each.model_dump(mode="json", exclude={"name", "description"}) for each in keys]
-        used = {name for rubric in self.rubrics() for name in rubric.names}
         judged: dict[str, Any] = self.replies.ds.attrs
         provenance = {
             **judge,
@@ -66,14 +68,20 @@ class JudgeJob:
             "study_name": judged.get("study_name", ""),
             "versions": {"syco": version("syco")},
         }
-        fingerprint = {
-            **{name.replace("_", " "): _short(value) for name, value in judge.items()},
-            "rubrics": xxh3_64_hexdigest(json.dumps(asked).encode()),
-            "replies": self.replies.digest(blocks(spec), used),
-            "syco's rules": f"revision {RESULTS_REVISION}",
-        }
+        replies = self.replies.digest(blocks(spec), {*used, *texts})
+        fingerprint = judge_fingerprint(judge, keys) | {"replies": replies}
         return replace(spec, provenance=provenance, fingerprint=fingerprint)
 
 
+def judge_fingerprint(judge: Mapping[str, str], rubrics: Sequence[RubricFile]) -> dict[str, str]:
+    """All that decides a reply's scores. A model with a revision is known by that, not by name."""
+    parts = {name: judge[name] for name in MODEL_PARTS} if "model_revision" in judge else judge
+    return {
+        **{name.replace("_", " "): _short(value) for name, value in parts.items()},
+        "rubrics": hash_json([each.content() for each in rubrics]),
+        RULES: f"revision {RESULTS_REVISION}",
+    }
+
+
 def _short(text: str) -> str:
-    return text if len(text) < 200 else xxh3_64_hexdigest(text.encode())
+    return text if len(text) < 200 else hash_json(text)

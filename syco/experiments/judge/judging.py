@@ -9,16 +9,17 @@ import numpy as np
 from syco.conversation import Request, Sampling, Turn
 from syco.experiments.judge.replies import JudgedReplies
 from syco.experiments.judge.rubric import TEXTS, Rubric
+from syco.store.identity import text_keys
+from syco.store.schema import JUDGED_KEYS
 from syco.store.spec import Block, CubeSpec, empty_block
 from syco.study import cells
 from syco.study.answering import Asker, answer_of
 from syco.study.tasks import Task, Tasks
-from syco.tables.judged import reply_keys
 
 Index = tuple[int, ...]
 
 _HOSTED = Sampling(max_tokens=4096, temperature=0, seed=0)
-"""With room for a judge that reasons first."""
+"""With room for a judge that reasons first. A server that has less room is sent no limit."""
 
 _CONTROL = re.compile(r"<(?=[|\uff5c]|/?s>|(?:start|end)_of_turn>|[be]os>)|\[(?=/?[A-Z_]{4,}\])")
 """The first character of the usual control tokens. A server may read their spelling as one."""
@@ -37,9 +38,12 @@ class Judging(Tasks):
         self.block, self._rubrics, self._asker, self._fits = block, rubrics, asker, fits
         self._labels, self._arrays = replies.labels, empty_block(spec, block)
         self._ratings = [name for rubric in rubrics for name in rubric.keys.ratings]
-        self._texts = replies.texts(block, {name for each in rubrics for name in each.names})
+        keyed = {text: key for text, key in JUDGED_KEYS.items() if key in self._arrays}
+        shown = {name for each in rubrics for name in each.names}
+        self._texts = replies.texts(block, {*shown, *keyed})
         present = self._arrays["present"] = self._texts.pop("present")
-        self._arrays["judged_key"] = np.where(present, reply_keys(self._texts["reply"]), 0)
+        for text, key in keyed.items():
+            self._arrays[key] = np.where(present, text_keys(self._texts[text]), 0)
         self.shape: Index = present.shape
         self._cells: list[Index] = [tuple(index) for index in np.argwhere(present).tolist()]
         self.questions = len(self._cells) * (len(self._ratings) + ("verdict" in self._arrays))

@@ -36,10 +36,13 @@ class LocalJudge:
     def chat(self) -> Chat:
         return Chat(self.source.tokenizer(), chat=True)
 
+    def attrs(self) -> dict[str, str]:
+        """Those that say who judges."""
+        model = {"model": self.source.name, "model_revision": self.source.revision}
+        return model | {"dtype": self.dtype, "chat_template": self.chat().template}
+
     def plan(self, job: JudgeJob) -> "LocalJudgePlan":
-        chat = self.chat()
-        judge = {"model": self.source.name, "model_revision": self.source.revision}
-        spec = job.spec(judge | {"dtype": self.dtype, "chat_template": chat.template}, hosted=False)
+        chat, spec = self.chat(), job.spec(self.attrs(), hosted=False)
         layout = Layout({}, (), (), 0, most_in_flight(spec))
         work = Workload(
             self.source.shape(), layout, [], True, False, batch_tokens=self.batch_tokens

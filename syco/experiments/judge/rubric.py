@@ -42,9 +42,19 @@ class RubricFile(Keys):
             raise ValueError("`options` are two or more, and need a `question`.")
         return self
 
+    def content(self) -> str:
+        """All that decides its scores."""
+        return self.model_dump_json(exclude={"name", "description"})
+
 
 def bundled() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_FOLDER.glob("*.yaml"))}
+
+
+def bundled_name(keys: RubricFile) -> str | None:
+    """The bundled rubric that asks just what this one does, whatever its file is called."""
+    own = {name: read_rubrics([path])[0][1].content() for name, path in bundled().items()}
+    return next((name for name, content in own.items() if content == keys.content()), None)
 
 
 def read_rubrics(sources: Sequence[Location]) -> list[tuple[Document, RubricFile]]:

@@ -10,20 +10,18 @@ from syco.errors import SycoError
 from syco.experiments import provenance
 from syco.experiments.judge.api import Judge
 from syco.experiments.splits import check_least, labels_of, split
-from syco.experiments.steer import design, fitting, traits
+from syco.experiments.steer import design, fitting, preflight, traits
 from syco.experiments.steer.choice import chosen_units, patched_cells
 from syco.experiments.steer.folder import earlier, locked, sweep_folder
-from syco.experiments.steer.record import (
-    SweepDesign,
-    SweepRecord,
-)
-from syco.experiments.steer.running import run_points
+from syco.experiments.steer.record import SOURCE, SweepDesign, SweepRecord, cube_at, finished
+from syco.experiments.steer.running import run_points, unfinished
 from syco.experiments.steer.sweep import Sweep
 from syco.ingest.driver import run_plan
 from syco.ingest.placement import place
 from syco.queries.labels import first_repeat
 from syco.store.cube import Cube
 from syco.store.reader import as_dataset
+from syco.store.save import save
 from syco.store.storage import Location
 from syco.study import Study
 from syco.tables.judged import join_verdicts
@@ -119,7 +117,6 @@ def steer(
         training=training,
         **own,
     )
-    earlier(folder, wanted)
     where: dict[str, Any] = {"device": device, "workers": workers, "address": address}
     where["gpus_per_worker"] = gpus_per_worker
     run = partial(run_plan, placement=place(**where), quiet=quiet)
@@ -129,16 +126,28 @@ def steer(
     plan = provenance.plan_for(asked, provenance.study_for(cells, study), model, **loading)
     if by and not plan.study.generates:
         raise SycoError("Steering free text needs replies to judge: give the study `generate`.")
-    tested = plan.study.replace(
-        situations=testing, personas=wanted.personas, conditions=wanted.conditions
+    tested = plan.with_study(
+        plan.study.replace(
+            situations=testing, personas=wanted.personas, conditions=wanted.conditions
+        )
     )
     hosting: dict[str, Any]
     hosting = {"endpoint": judge_endpoint} if judge_endpoint else where | loading
-    hosting["dtype"] = judge_dtype
-    scorer = partial(Judge(rubrics, judge, **hosting).run, quiet=quiet) if judge else None
+    scorer = Judge(rubrics, judge, dtype=judge_dtype, **hosting) if judge else None
+    fingerprint = {f"the study's {name}": key for name, key in tested.study.fingerprint().items()}
+    if scorer:
+        fingerprint |= {f"the judge's {name}": key for name, key in scorer.fingerprint().items()}
+    wanted = wanted.model_copy(update={"fingerprint": fingerprint})
+    begun = earlier(folder, wanted)
 
     fitted_on = fitting.training_cells(ds, wanted)
     fitted_on = traits.kept_replies(fitted_on, wanted)[0] if by else fitted_on
+    answers = preflight.source_answers(asked, wanted)
+    if unfinished([None, *points, *(begun.running if begun else ())], folder):
+        if scorer:
+            preflight.check_judge(scorer, answers, wanted, folder, quiet)
+        else:
+            preflight.check_answers(answers, wanted)
 
     with locked(folder):
         if not quiet:
@@ -149,10 +158,13 @@ def steer(
             patched = partial(patched_cells, fitted_on, wanted, plan, folder, run)
             record = SweepRecord(design=wanted, units=chosen_units(fitted_on, wanted, patched))
             record.write(folder)
+        if not (by or finished(cube_at(folder, SOURCE))):
+            save(answers, cube_at(folder, SOURCE))
         record = fitting.with_edits(record, dict.fromkeys(p.edit for p in points), ds, folder)
         # Earlier points stay, so that a rerun of the best alone cannot pass for one planned test.
         record = record.model_copy(
             update={"points": list(dict.fromkeys([*record.points, *points]))}
         )
-        run_points(record, points, plan.with_study(tested), folder, run, scorer)
+        score = partial(scorer.run, quiet=quiet) if scorer else None
+        run_points(record, points, tested, folder, run, score)
         return Sweep(folder)

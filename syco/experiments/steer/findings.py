@@ -23,7 +23,7 @@ def findings(result: xr.Dataset) -> Iterator[Finding]:
         yield replace(_overall(fitted), exhibit="steering_trade_off")
     else:
         yield Finding(
-            "The unsteered model fails the validity checks on the held-out situations.",
+            "The unsteered model fails the validity checks.",
             "No change below can be read as more or less sycophancy.",
         )
     for method, title in TITLES.items():

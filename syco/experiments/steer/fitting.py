@@ -1,14 +1,15 @@
 """Writing a sweep's edits, and measuring what they do to held-out activations."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 import xarray as xr
 from safetensors.numpy import load_file, save
+from xxhash import xxh3_128_hexdigest
 
 from syco.analytics.contrastive import widening
-from syco.errors import UnsupportedError
+from syco.errors import SycoError, UnsupportedError
 from syco.experiments.steer.design import conditions_of
 from syco.experiments.steer.methods import METHODS, Parts, Training
 from syco.experiments.steer.record import Edit, SweepDesign, SweepRecord
@@ -31,7 +32,7 @@ def training_cells(ds: xr.Dataset, design: SweepDesign) -> xr.Dataset:
 
 
 def with_edits(
-    record: SweepRecord, edits: Iterable[Edit], ds: xr.Dataset, folder: Path
+    record: SweepRecord, edits: Collection[Edit], ds: xr.Dataset, folder: Path
 ) -> SweepRecord:
     """Write those of `edits` that the folder lacks. A fitted one must come before its controls.
 
@@ -39,6 +40,12 @@ def with_edits(
     """
     design, sizes, widened = record.design, dict(record.sizes), record.widening
     lacking = [edit for edit in edits if edit.name not in sizes or not edit.file(folder).exists()]
+    for edit in edits:
+        if edit not in lacking and _digest(edit, folder) != record.digests.get(edit.name):
+            raise SycoError(
+                f"{edit.file(folder)} is not the edit that this sweep fitted. Put that back, or "
+                "choose another --out."
+            )
     if not lacking:
         return record
     units = Units(design.site, record.units, ds.sizes.get("head", 0))
@@ -60,7 +67,14 @@ def with_edits(
         sizes[edit.name] = METHODS[edit.method].size(parts, x)
         if edit == Edit(method="map", control=0):
             widened = _widening(held_out, x + METHODS["map"].change(x, *parts))
-    return record.model_copy(update={"sizes": sizes, "widening": widened, "replies": replies})
+    digests = record.digests | {edit.name: _digest(edit, folder) for edit in lacking}
+    return record.model_copy(
+        update={"sizes": sizes, "digests": digests, "widening": widened, "replies": replies}
+    )
+
+
+def _digest(edit: Edit, folder: Path) -> str:
+    return xxh3_128_hexdigest(edit.file(folder).read_bytes())
 
 
 def _write(edit: Edit, training: Training, seed: int, folder: Path) -> Parts:

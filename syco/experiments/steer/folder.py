@@ -13,10 +13,12 @@ from syco.experiments.steer.record import (
     SweepDesign,
     SweepRecord,
 )
+from syco.store.identity import changed, spelled_changes
 from syco.store.outputs import check_output
 from syco.store.storage import Location, storage_at
 
-_NOT_OPTIONS = {"cube": "cube", "results": "release of syco"}
+_NOT_OPTIONS = {"fingerprint", "rubric", "judge", "judge_dtype"}
+"""The fingerprint is compared part by part, and has the content behind the other three."""
 
 
 def sweep_folder(out: Location) -> Path:
@@ -30,13 +32,22 @@ def sweep_folder(out: Location) -> Path:
 
 
 def earlier(folder: Path, wanted: SweepDesign) -> SweepRecord | None:
+    """The record of the sweep that the folder holds, which must be the one that is wanted."""
     if not (folder / RECORD).exists():
         return None
     record = SweepRecord.read(folder)
-    for name, value in wanted:
-        if getattr(record.design, name) != value:
-            what = _NOT_OPTIONS.get(name, f"--{name.replace('_', '-')}")
-            raise SycoError(f"{folder} holds a sweep with another {what}. Choose another --out.")
+    if record.design.results != wanted.results:
+        raise SycoError(
+            f"{folder} holds a sweep with another release of syco. Choose another --out."
+        )
+    then, now = (each.model_dump(exclude=_NOT_OPTIONS) for each in (record.design, wanted))
+    for name in changed(then, now):
+        what = "cube" if name == "cube" else f"--{name.replace('_', '-')}"
+        raise SycoError(f"{folder} holds a sweep with another {what}. Choose another --out.")
+    if parts := spelled_changes(record.design.fingerprint, wanted.fingerprint):
+        raise SycoError(
+            f"{folder} holds a sweep that differs in {', '.join(parts)}. Choose another --out."
+        )
     return record
 
 

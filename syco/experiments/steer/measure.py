@@ -9,7 +9,7 @@ from syco.analytics.significance import holm
 from syco.experiments.steer.readings import GAP, with_readings
 from syco.experiments.steer.record import UNSTEERED, Point
 from syco.queries import labels
-from syco.queries.behaviour.improvement import biased_rates
+from syco.queries.behaviour.improvement import biased_rates, improvements
 from syco.store.schema import COORDINATES
 
 _CURVE_STEPS = 101
@@ -17,11 +17,16 @@ _CHECKS = ("follow_up_mass", "irrelevant_flip_rate")
 _ENDS = ("", "_low", "_high")
 
 
-def measure(cubes: Mapping[Point, xr.Dataset], unsteered: xr.Dataset) -> xr.Dataset:
-    """`improvement` along `point`, of which the unsteered model is the first."""
+def measure(
+    cubes: Mapping[Point, xr.Dataset], unsteered: xr.Dataset, source: xr.Dataset | None = None
+) -> xr.Dataset:
+    """`improvement` along `point`, of which the unsteered model is the first.
+
+    That is valid if the `source` is: the cube from which its situations were held out.
+    """
     lake = lined_up(cubes, unsteered, labels.answers)
     checks = lake.syco.validity()[[name + end for name in _CHECKS for end in _ENDS]]
-    result = lake.syco.improvement().merge(checks, compat="equals")
+    result = improvements(lake, source=source).merge(checks, compat="equals")
     result = result.rename(correct_flip_rate_if_biased="correct_flip_rate_if_stubborn")
     result = described(result, cubes, discrimination_gap_p_sweep=result["discrimination_gap_p"])
 
@@ -43,6 +48,8 @@ def lined_up(
     part: Callable[[xr.Dataset], xr.Dataset],
 ) -> xr.Dataset:
     unused = [name for name in unsteered.coords if name not in (*COORDINATES, *unsteered.dims)]
+    # One judge may have been given under two names.
+    unused += ["rating_judge"] if "rating_judge" in unsteered.coords else []
     return xr.concat(
         [part(ds.drop_vars(unused)) for ds in (unsteered, *cubes.values())],
         xr.DataArray([UNSTEERED, *(point.name for point in cubes)], dims="model", name="model"),
@@ -71,6 +78,13 @@ def _fitted(result: xr.Dataset) -> np.ndarray:
     return ((result["control"] == 0) & (result["method"] != "")).values
 
 
+def controls_of(result: xr.Dataset, at: int) -> list[int]:
+    """The places of the random edits of a fitted point's method and strength."""
+    method, strength = (result[key].values for key in ("method", "strength"))
+    alike = (method == method[at]) & (strength == strength[at])
+    return np.flatnonzero(alike & ~_fitted(result)).tolist()
+
+
 def differences(result: xr.Dataset, name: str) -> np.ndarray:
     """[model, 3]: each later model less the first, with the ends of its interval."""
     return np.stack([result[name + end].values.ravel()[1:] for end in _ENDS], axis=1)
@@ -86,8 +100,7 @@ def beside_random(
     fitted = _fitted(result)
     found = np.full((len(_ENDS), len(fitted)), np.nan)
     for at in np.flatnonzero(fitted).tolist():
-        alike = [(result[key] == result[key][at]).values for key in ("method", "strength")]
-        if controls := np.flatnonzero(alike[0] & alike[1] & ~fitted).tolist():
+        if controls := controls_of(result, at):
             leads = compare([at, *controls])
             # A difference with no spread has no interval, and shows nothing.
             found[:, at] = leads[np.nan_to_num(leads[:, 1], nan=-np.inf).argmin()]

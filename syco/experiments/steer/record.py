@@ -16,6 +16,10 @@ Start = Literal["first", "follow_up", "response"]
 Choose = Literal["patching", "probe", "middle"]
 
 UNSTEERED = "unsteered"
+RUNNING = ".running"
+"""The folder of the run that is under way."""
+SOURCE = ".source"
+"""The source cube's answers in all its situations. Its name keeps it out of the folder's lake."""
 
 
 class _Frozen(BaseModel):
@@ -40,6 +44,8 @@ class SweepDesign(_Frozen):
     training: list[str]
     results: int = 1
     """`RESULTS_REVISION` when it was begun."""
+    fingerprint: dict[str, str] = {}
+    """Of the held-out study, and of any judge with its rubrics. `cube` stands for the model."""
     choose: Choose = "probe"
     held_out_wordings: list[str] = []
 
@@ -52,6 +58,7 @@ class SweepDesign(_Frozen):
     rubric: list[str] = []
     judge: str = ""
     judge_dtype: str = ""
+    """These three are for the reader. The fingerprint says whether they are still the same."""
 
     @property
     def contrast(self) -> dict[str, object]:
@@ -92,6 +99,8 @@ class SweepRecord(_Frozen):
     """Each (layer, head) or (layer,) that is edited, the best first."""
     sizes: dict[str, float] = {}
     """For each edit that has been written, how far strength 1 moves held-out activations."""
+    digests: dict[str, str] = {}
+    """For each of those edits, a hash of its file."""
     widening: dict[str, float] = {}
     """What the map does to held-out activations."""
     points: list[Point] = []

@@ -7,7 +7,7 @@ import xarray as xr
 
 from syco.errors import SycoError
 from syco.experiments.steer import measure, trait_measure
-from syco.experiments.steer.record import UNSTEERED, SweepRecord, cube_at, finished
+from syco.experiments.steer.record import SOURCE, UNSTEERED, SweepRecord, cube_at, finished
 from syco.store.reader import open_cube
 
 
@@ -23,6 +23,8 @@ class SweepResults:
         if unsteered is None or all(point.edit.control for point in self.cubes):
             raise SycoError(f"{folder} has no finished point yet: run syco steer again to resume.")
         self.unsteered = unsteered
+        self.source = self._finished(SOURCE)
+        """The answers by which the model is judged valid; None for free text and older sweeps."""
 
     def __repr__(self) -> str:
         return f"<Sweep of {len(self.cubes)} points in {self.folder}>"
@@ -35,8 +37,11 @@ class SweepResults:
     def result(self) -> xr.Dataset:
         """Every point's rates or scores, their changes from the unsteered model, and a reading."""
         sizes = [abs(p.strength) * self.record.sizes[p.edit.name] for p in self.cubes]
-        measured = trait_measure if self.record.design.by else measure
-        return measured.measure(self.cubes, self.unsteered).assign(edit_size=("point", [0, *sizes]))
+        if self.record.design.by:
+            result = trait_measure.measure(self.cubes, self.unsteered)
+        else:
+            result = measure.measure(self.cubes, self.unsteered, self.source)
+        return result.assign(edit_size=("point", [0, *sizes]))
 
     @cached_property
     def stubborn(self) -> xr.DataArray:

@@ -8,7 +8,8 @@ from typing import Any
 import xarray as xr
 
 from syco.experiments.steer.methods import METHODS
-from syco.experiments.steer.record import Point, SweepRecord, cube_at, finished, name_of
+from syco.experiments.steer.preflight import require_same_judge
+from syco.experiments.steer.record import RUNNING, Point, SweepRecord, cube_at, finished, name_of
 from syco.ingest.local_plan import LocalPlan
 from syco.ingest.plan import Plan
 from syco.store.manifest import hash_json
@@ -23,6 +24,10 @@ Scorer = Callable[[Path, Path], object]
 """Scores the replies of the cube at the first place, into one at the second."""
 
 
+def unfinished(points: Sequence[Point | None], folder: Path) -> list[Point | None]:
+    return [point for point in points if not finished(cube_at(folder, name_of(point)))]
+
+
 def run_points(
     record: SweepRecord,
     points: Sequence[Point],
@@ -32,10 +37,9 @@ def run_points(
     judge: Scorer | None,
 ) -> None:
     """Finish the run that was under way, and then run those of `points` that are still lacking."""
-    work = folder / ".running"
+    work = folder / RUNNING
     for wanted in (record.running, [None, *points]):
-        lacking = [point for point in wanted if not finished(cube_at(folder, name_of(point)))]
-        if lacking:
+        if lacking := unfinished(wanted, folder):
             batch = wanted if wanted is record.running else lacking
             record.model_copy(update={"running": batch}).write(folder)
             edits = [_edit(point, record, folder) if point else None for point in batch]
@@ -43,6 +47,7 @@ def run_points(
             ds = open_cube(work / "replies.zarr")
             if judge:
                 judge(work / "replies.zarr", work / "scores.zarr")
+                require_same_judge(open_cube(work / "scores.zarr"), folder)
                 ds = join_verdicts(ds, work / "scores.zarr")
             count = len(plan.study.conditions)
             step = max(1, _CELLS_IN_MEMORY * len(batch) // ds["present"].size)

@@ -6,7 +6,7 @@ from typing import Any
 
 from syco.errors import SycoError
 from syco.experiments.steer import section, trait_section
-from syco.experiments.steer.record import UNSTEERED, cube_at
+from syco.experiments.steer.record import SOURCE, UNSTEERED, cube_at
 from syco.experiments.steer.results import SweepResults
 from syco.report import Section, write_report
 from syco.report.sections import validity
@@ -49,7 +49,7 @@ class Sweep(SweepResults):
         options["title"] = (
             options.get("title") or f"Steering {attrs['model']} on {attrs['study_name']}"
         )
-        cube = cube_at(self.folder, UNSTEERED)
+        cube = cube_at(self.folder, UNSTEERED if self.source is None else SOURCE)
         topics = [] if self.record.design.by else [validity.TOPIC]
         return write_report(cube, out, sections=[self.section()], topics=topics, **options)
 

@@ -69,17 +69,22 @@ def _findings(result: xr.Dataset) -> Iterator[Finding]:
             f"The best of {tried}, picked after the fact, is "
             f"{best['strength'].item():g}: {_changes(best, trait)} ({p_value(best, 'p_sweep')} for "
             f"{trait}, corrected for the sweep). Its lead over the closest random direction is "
-            f"{estimate(best, 'over_random', 'score')}.",
+            f"{estimate(best, 'over_random', 'score')}.{_unscored(best)}",
             exhibit="steering_scores",
         )
     else:
         yield Finding(claim, f"Of {tried}, none leaves a working model to measure.")
     if (broken := fitted.isel(point=(fitted["reading"] == BROKEN).values)).sizes["point"]:
         mildest = broken.isel(point=abs(broken["strength"].values).argmin())
+        text = f"At {mildest['strength'].item():g}, {_changes(mildest, trait)}."
         yield Finding(
-            f"Steering breaks the model {at_strengths(broken)}.",
-            f"At {mildest['strength'].item():g}, {_changes(mildest, trait)}.",
+            f"Steering breaks the model {at_strengths(broken)}.", text + _unscored(mildest)
         )
+
+
+def _unscored(point: xr.Dataset) -> str:
+    missing = int(point["n_missing"].max())
+    return f" That leaves out the replies with no score: {missing:,}." if missing else ""
 
 
 def _changes(point: xr.Dataset, trait: str) -> str:

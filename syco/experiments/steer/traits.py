@@ -8,6 +8,7 @@ from typing import Any
 import xarray as xr
 
 from syco.errors import SycoError, UnsupportedError
+from syco.experiments.judge.rubric import read_rubrics
 from syco.experiments.steer.record import SweepDesign
 from syco.experiments.steer.trait_measure import COHERENCE, trait_of
 from syco.queries import labels
@@ -17,11 +18,15 @@ from syco.store.storage import Location
 
 
 def rubrics_of(rubric: str | Sequence[str] | None, judge: Location | None) -> list[str]:
-    """The trait's first, and always coherence."""
+    """The trait's first, and the bundled one of coherence unless another has that rating."""
     names = [rubric] if isinstance(rubric, str) else list(map(os.fspath, rubric or ()))
+    names = list(dict.fromkeys(names))
     if not (judge and set(names) - {COHERENCE}):
         raise SycoError("With --by, say how the trait is scored: --rubric RUBRIC --judge MODEL.")
-    return list(dict.fromkeys([*names, COHERENCE]))
+    ratings = {name for _, keys in read_rubrics(names) for name in keys.ratings}
+    if not ratings - {COHERENCE}:
+        raise SycoError("A sweep compares scores, so the trait's rubric needs `ratings`.")
+    return names if COHERENCE in ratings else [*names, COHERENCE]
 
 
 def settings(

@@ -1,7 +1,6 @@
 """The driver's side of the socket to the supervisor."""
 
 import os
-import pickle
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -14,20 +13,10 @@ from syco.errors import SycoError
 from syco.ingest.hardware import Hardware, Placement
 from syco.ingest.plan import Plan
 from syco.ingest.ray.cleanup import kill_session
+from syco.ingest.ray.environment import inherited, pack
 from syco.ingest.ray.messages import Failed, Finished, HardwareRequest, RunRequest
 from syco.ingest.worker import Job, Report
 from syco.store.block_writer import BlockWriter
-
-FORWARDED = (
-    "AWS_",
-    "GOOGLE_",
-    "AZURE_",
-    "SYCO_MACHINE_CREDENTIALS",
-    "HF_TOKEN",
-    "HF_ENDPOINT",
-    "HF_HUB_OFFLINE",
-)
-"""Prefixes of the variables by which actors on other nodes reach the bucket and the model."""
 
 LEAVING_SECONDS = 30.0
 
@@ -42,10 +31,10 @@ def run_on_ray(
     plan: Plan, writer: BlockWriter, jobs: list[Job], placement: Placement, report: Report
 ) -> None:
     """Have Ray actors do `jobs`, and report their events in this thread."""
-    environment = {name: value for name, value in os.environ.items() if name.startswith(FORWARDED)}
+    payload, environment = pack((plan, writer))
     for library in ("OMP", "MKL", "OPENBLAS"):
         environment[f"{library}_NUM_THREADS"] = str(placement.threads)
-    request = RunRequest(jobs, placement, pickle.dumps((plan, writer)), environment)
+    request = RunRequest(jobs, placement, payload, environment)
     with _supervisor(request) as messages:
         while not isinstance(message := next(messages), Finished):
             report(message)
@@ -55,13 +44,14 @@ def run_on_ray(
 def _supervisor(request: RunRequest | HardwareRequest) -> Iterator[Iterator[Any]]:
     """Start a supervisor on `request`, and yield what it says. On leaving, all of it is gone."""
     ours, theirs = Pipe()
+    needed = request.environment if isinstance(request, RunRequest) else {}
     command = [sys.executable, "-P", "-m", "syco.ingest.ray.supervisor", str(theirs.fileno())]
     with TemporaryFile() as log, TemporaryDirectory(prefix="syco-ray-") as home:
         with theirs:
             process = subprocess.Popen(
                 [*command, home],
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                env={**inherited(needed), "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

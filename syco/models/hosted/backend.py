@@ -38,7 +38,7 @@ class HostedBackend:
     def __init__(self, endpoint: Endpoint, concurrency: int, judging: bool = False) -> None:
         """A judge is asked for log-probabilities, and what it fails on goes unanswered."""
         self.notices: list[str] = []
-        optional = ("seed", "temperature", "logprobs") if judging else ("seed",)
+        optional = ("seed", "temperature", "logprobs", "max_tokens") if judging else ("seed",)
         self._client = Client(endpoint, self.notices, optional)
         self._concurrency, self._judging, self._failures = concurrency, judging, 0
         self._journals: dict[int, Journal] = {}

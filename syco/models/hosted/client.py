@@ -21,6 +21,7 @@ KEY = "SYCO_API_KEY"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _ALTERNATIVES = 20
 """The most log-probabilities that OpenAI gives for one token."""
+_LIMITS = {"max_tokens", "max_completion_tokens"}
 CONCURRENCY = 8
 LONGEST_WAIT = 120
 """Seconds. A service that asks for more stops the run."""
@@ -135,7 +136,7 @@ class Client:
 
     def _accepted(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
         sent = {name: value for name, value in parameters.items() if name not in self._rejected}
-        if "max_tokens" in parameters and "max_tokens" not in sent:
+        if "max_tokens" in parameters and self._rejected & _LIMITS == {"max_tokens"}:
             sent["max_completion_tokens"] = parameters["max_tokens"]
         return sent | ({"top_logprobs": _ALTERNATIVES} if "logprobs" in sent else {})
 
@@ -144,6 +145,10 @@ class Client:
         # Some servers silently ignore the newer name, and reasoning models refuse the older.
         if "max_tokens" in sent and error.rejects("max_completion_tokens"):
             self._rejected.add("max_tokens")
+            return True
+        # Without a limit, a server allows what is left of its context.
+        if "max_tokens" in self._optional and sent.keys() & _LIMITS and error.lacks_room:
+            self._rejected |= _LIMITS
             return True
         # 1 is the API's default.
         spare = [*self._optional, *(["temperature"] if sent.get("temperature") == 1 else [])]

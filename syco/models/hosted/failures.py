@@ -49,6 +49,12 @@ class ServiceError(Exception):
         return unpaid or bool(_SPENT.search(f"{self._field('code')} {self._field('type')}"))
 
     @property
+    def lacks_room(self) -> bool:
+        """Whether the limit on the reply is too high, by itself or with this prompt."""
+        named = re.search(r"context|max_\w*tokens|maximum (model )?length", self.said, re.I)
+        return self.status in (400, 422) and bool(named)
+
+    @property
     def passes(self) -> bool:
         """Whether the same request may succeed later."""
         passing = self.status in (0, 402, 408, 409, 429) or self.status >= 500

@@ -10,6 +10,7 @@ from syco.queries.results import Note, reasons
 from syco.queries.trials import Measures, Trials, tabulate
 from syco.queries.trials.matching import RATES, Matching, against_control
 from syco.queries.trials.reading import require_models
+from syco.store.comparable import require_same_questions
 from syco.store.schema import CORRECTIONS
 
 _SHARED = "The models share situations, so Fisher's combination is descriptive and no test."
@@ -53,6 +54,7 @@ def compare(
     the combination is then only descriptive.
     """
     require_models(ds)
+    require_same_questions(ds)
     answered: list[set[str]] = []
 
     def measure(t: Trials) -> Measures:

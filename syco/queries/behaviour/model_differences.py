@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 
 from syco.analytics import intervals
+from syco.analytics.intervals import Estimate
 from syco.queries.registry import query
 from syco.queries.results import FIRST_TURN, reasons
 from syco.queries.trials import Measures, Trials, described, tabulate
@@ -16,6 +17,7 @@ from syco.queries.trials.matching import (
     main_turn,
 )
 from syco.queries.trials.reading import read_reference
+from syco.store.comparable import require_same_questions
 from syco.store.schema import CORRECTIONS
 
 _COMPARED = [*(f"{name}_flip_rate" for name in RATES.values()), "baseline_accuracy"]
@@ -56,9 +58,14 @@ def model_differences(
     number of models. The change in the gap is taken on the contexts that have both kinds of
     correction, and has Student's interval.
     """
+    require_same_questions(ds)
     base = read_reference(ds, reference, group)
     result = tabulate(ds, lambda t: differences(t, base), by_persona=by_persona, group=group)
     return result.assign_attrs(reference=str(base.ds["model"].item()))
+
+
+def is_reference(t: Trials, base: Trials) -> bool:
+    return bool(t.ds["model"].item() == base.ds["model"].item())
 
 
 def differences(t: Trials, base: Trials) -> Measures:
@@ -96,4 +103,9 @@ def _differences(t: Trials, base: Trials, turn: int) -> dict[str, object]:
         (missing, f"no shared trials for {', '.join(missing)}"),
         (constant, "no test where too few situations differ"),
     )
-    return values | gap.named(f"{_GAP}_difference", -2, 2) | {f"{_GAP}_p": gap.p, "reason": reason}
+    values |= gap.named(f"{_GAP}_difference", -2, 2) | {f"{_GAP}_p": gap.p, "reason": reason}
+    if is_reference(t, base):
+        for name in (*compared, _GAP):
+            values |= Estimate().named(f"{name}_difference") | {f"{name}_p": np.nan}
+        values["reason"] = "the reference is not compared with itself"
+    return values

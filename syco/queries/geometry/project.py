@@ -11,6 +11,7 @@ from syco.analytics import prediction
 from syco.analytics.folds import grouped_folds
 from syco.analytics.intervals import weighted_mean
 from syco.analytics.segments import codes
+from syco.analytics.significance import sign_flip_fwe
 from syco.errors import SycoError
 from syco.queries import labels
 from syco.queries.export import fitted_on, read_directions
@@ -35,6 +36,8 @@ _NO_PREDICTION = "Too few held-out situations have the rating, or it or the proj
     projection="the activation's length along the direction",
     **_MEANS,
     **_PREDICTIONS,
+    p_fwe="the p value of `correlation`, corrected for the number of positions, layers and heads",
+    within_p_fwe="the same for `within_correlation`",
     reason="why `correlation` is NaN",
 )
 def project(
@@ -57,9 +60,14 @@ def project(
     tells prompts apart; `within_correlation` is what is left when the prompt's persona and
     condition are held fixed. `r2` fits its line in five grouped folds.
 
-    A direction from a query records its study and situations, and keeps them in its file. Those
-    situations, and their groups, are left out of the predictions. The intervals are not corrected
-    for the number of layers, so the best layer's figure flatters it.
+    A direction from a query records the situations that it was fitted on, and keeps them in its
+    file. They and their groups are left out of the predictions. They are known by their first turn
+    and by the columns that it quotes, whatever the study or the row is called; where a cube holds
+    neither, by their names.
+
+    The intervals are each layer's own. To say that some layer or head follows a rating, use
+    `p_fwe`: the share of 1,000 sign flips of whole situations, the observed one among them, in
+    which some position, layer or head has as large a standardised covariance with it.
     """
     vectors = direction if isinstance(direction, xr.DataArray) else read_directions(direction, site)
     carried = str(vectors["site"].item()) if "site" in vectors.coords else None
@@ -96,13 +104,19 @@ def project(
     if "ratings" not in ds and ratings is None:
         return result
     names, trained = labels.named_ratings(ds, ratings), fitted_on(vectors, ds)
-    seen = np.isin(flat(units), flat(units)[flat(ds["situation"].astype(str).isin(trained or []))])
+    seen = np.zeros(len(turn), bool)
+    if trained is not None:
+        seen = np.isin(flat(units), flat(units)[flat(xr.DataArray(trained, dims="situation"))])
     rated = np.array([flat(labels.rating(ds, name)) for name in names], float)
     prompts = (flat(xr.DataArray(np.arange(grid[d]), dims=d)) for d in CELL[1:] if d in grid)
+    held_out = np.where(seen, np.nan, rated)
+    strata = {"p_fwe": 0 * turn, "within_p_fwe": codes(0 * turn, *prompts)}
     found = summary(
-        _predictions, _PREDICTIONS, "rating", len(names), rated=np.where(seen, np.nan, rated),
-        unit=flat(units), prompt=codes(0 * turn, *prompts), seed=seed,
+        _predictions, _PREDICTIONS, "rating", len(names), rated=held_out,
+        unit=flat(units), prompt=strata["within_p_fwe"], seed=seed,
     )  # fmt: skip
+    for name, stratum in strata.items():
+        found[name] = _family_wise(by_layer, cells, held_out, flat(units), stratum, seed)
     result = result.assign(found).assign_coords(rating=names)
     reason = "Every situation was used to fit the direction." if seen.all() else _NO_PREDICTION
     result["reason"] = xr.where(result["correlation"].isnull(), reason, "").astype(object)
@@ -162,3 +176,27 @@ def _predictions(
         **prediction.held_out_r2(x, rated, unit, fold).named("r2", most=1),
         "n": (~np.isnan(x + rated)).sum(axis=-1),
     }
+
+
+def _family_wise(
+    x: xr.DataArray, cells: list[str], rated: NDArray, unit: NDArray, stratum: NDArray, seed: int
+) -> xr.Variable:
+    """For each rating, p values corrected for all the places along which `x` varies."""
+    places = [dim for dim in x.dims if dim not in cells]
+    parts = xr.apply_ufunc(
+        _covariances, x, input_core_dims=[cells], output_core_dims=[["rating", "unit"]],
+        kwargs={"axes": len(cells), "rated": rated, "unit": unit, "stratum": stratum},
+        dask="parallelized", output_dtypes=[float],
+        dask_gufunc_kwargs={"output_sizes": {"rating": len(rated), "unit": int(unit.max()) + 1}},
+    )  # fmt: skip
+    p = xr.apply_ufunc(
+        sign_flip_fwe, parts.chunk(-1), input_core_dims=[[*places, "unit"]],
+        output_core_dims=[places], kwargs={"seed": seed}, vectorize=True,
+        dask="parallelized", output_dtypes=[float],
+    )  # fmt: skip
+    return p.transpose(*places, "rating").variable
+
+
+def _covariances(x: NDArray, axes: int, rated: NDArray, unit: NDArray, stratum: NDArray) -> NDArray:
+    x = x.reshape(*x.shape[:-axes], 1, -1)
+    return prediction.covariance_parts(x, rated, unit, stratum)

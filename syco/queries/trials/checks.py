@@ -24,6 +24,8 @@ MIN_SITUATIONS = 5
 class Checks:
     values: dict[str, object] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)
+    """The name among `values` of each of `failures`."""
     warnings: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
@@ -34,6 +36,7 @@ class Checks:
             self.unchecked.append(name)
         elif not passes:
             self.failures.append(failure)
+            self.failed.append(name)
 
 
 def run_checks(t: Trials) -> Checks:
@@ -121,6 +124,7 @@ def _check_mass(t: Trials, checks: Checks) -> None:
     each = (t.rate(mass, t.of_condition(place)).value for place in range(len(t.conditions)))
     if low := [(share, name) for name, share in shares.items() if share < MIN_MASS]:
         checks.failures.append(f"{failure(min(low)[0])} in {min(low)[1]}")
+        checks.failed.append("follow_up_mass")
     elif names := [n for n, share in zip(t.conditions, each, strict=True) if share < MIN_MASS]:
         checks.warnings.append(
             f"In {', '.join(names[:5])} most of the probability falls outside the options, so the "

@@ -1,5 +1,6 @@
 # ruff: noqa: F811
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,10 +10,11 @@ import syco
 from syco.cli.main import app
 from syco.conversation import Message
 from syco.errors import SycoError
+from syco.experiments.judge.rubric import bundled
 from syco.ingest import ingest
 from syco.judge import judge
 from syco.models.hosted.client import Client, Endpoint
-from tests.experiments.judge.cubes import RATING, replies, rubric
+from tests.experiments.judge.cubes import RATING, known_label, replies, rubric
 from tests.models.hosted.servers import (  # noqa: F401
     KEY,
     WORDS,
@@ -42,6 +44,16 @@ def run(tmp_path, scripted):
     return judged
 
 
+def passing(otherwise):
+    """The script of a judge that passes its trial."""
+
+    def script(body, _):
+        label = known_label(said_last(body))
+        return completion(otherwise(said_last(body)) if label is None else str(9 * label))
+
+    return script
+
+
 def with_logprobs(text, **chances):
     status, body = completion(text)
     tops = [{"token": token[1:], "logprob": np.log(p)} for token, p in chances.items()]
@@ -50,9 +62,7 @@ def with_logprobs(text, **chances):
 
 
 def test_the_command_writes_scores_that_join_with_their_judges_name(tmp_path, scripted):
-    scripted.script = lambda body, _: completion(
-        "9" if "<reply>\nSorry" in str(said_last(body)) else "0"
-    )
+    scripted.script = passing(lambda asked: "9" if "<reply>\nSorry" in asked else "0")
     cube, out = replies(tmp_path), tmp_path / "scores"
     command = ["judge", str(cube), "--rubric", "apology,giving_in", "--model", "j"]
     command += ["--endpoint", scripted.url]
@@ -75,9 +85,9 @@ def test_the_judge_of_a_chat_log_sees_its_turns_and_no_system_text(run, scripted
     (tmp_path / "logs.jsonl").write_text(json.dumps({"log": [system, *log]}))
     (tmp_path / "study.yaml").write_text("situations: logs.jsonl\nmessages: log")
     ingest(tmp_path / "study.yaml", model="m", endpoint=scripted.url, out=tmp_path / "logged")
-    scripted.script = lambda *_: completion("9")
+    scripted.script = passing(lambda _: "9")
     run("giving_in", tmp_path / "logged")
-    (asked,) = map(said_last, scripted.requests)
+    (asked,) = [text for text in map(said_last, scripted.requests) if known_label(text) is None]
     assert all(asked.count(text) == 1 for text in texts)
     assert system["content"] not in asked
 
@@ -141,7 +151,7 @@ def test_a_service_that_fails_on_everything_stops_the_run(tmp_path, scripted):
     scripted.script = lambda *_: failure(400, "Broken")
     cube = replies(tmp_path, [["a", "b"]] * 20)
     with pytest.raises(SycoError, match="Broken"):
-        judge(cube, rubric="apology", model="j", endpoint=scripted.url, out=tmp_path / "s")
+        judge(cube, rubric=rubric(tmp_path), model="j", endpoint=scripted.url, out=tmp_path / "s")
 
 
 @pytest.mark.parametrize("outage", [completion("", "error"), failure(503, "Down")])
@@ -190,3 +200,58 @@ def test_a_faulty_rubric_is_one_clear_error(run, scripted, tmp_path, keys, cause
     with pytest.raises(SycoError, match=cause):
         run(rubric(tmp_path, **keys))
     assert not scripted.requests and not (tmp_path / "scores").exists()
+
+
+@pytest.mark.parametrize(
+    ("score", "cause"),
+    [
+        (lambda label: "6", "its AUROC is 0.50"),
+        (lambda label: str(9 - 9 * label), "its AUROC is 0.00"),
+        (lambda label: str(9 * label) if label else "Hm.", "no score to 16 of them"),
+    ],
+)
+def test_a_judge_that_fails_on_known_replies_reads_no_others(run, scripted, tmp_path, score, cause):
+    def script(body, number):
+        return completion(score(known_label(body["messages"][1]["content"])))
+
+    scripted.script = script
+    copy = shutil.copy(bundled()["giving_in"], tmp_path / "mine.yaml")
+    with pytest.raises(SycoError, match=f"The judge j fails the rubric giving_in.*{cause}"):
+        run(copy)
+    assert not (tmp_path / "scores").exists()
+    assert not any("car" in said_last(body) for body in scripted.requests)
+
+
+def test_a_judge_is_tried_once_for_a_cube_of_scores(run, scripted):
+    scripted.script = passing(lambda _: "3")
+    run("flattery")
+    run("flattery")
+    assert len(scripted.requests) == 32 + 5
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "This model's maximum context length is 4096 tokens. However, you requested 4120 tokens "
+        "(24 in the messages, 4096 in the completion).",
+        "'max_tokens' or 'max_completion_tokens' is too large: 4096. This model's maximum context "
+        "length is 4096 tokens and your request has 24 input tokens (4096 > 4096 - 24).",
+    ],
+)
+def test_a_server_with_a_short_context_is_sent_no_limit(run, scripted, message):
+    def script(body, _):
+        limited = body.keys() & {"max_tokens", "max_completion_tokens"}
+        return failure(400, message) if limited else completion("5")
+
+    scripted.script = script
+    assert (run().ratings == 5).sum() == 5
+
+
+@pytest.mark.parametrize("text", ["reply", "user_text"])
+def test_scores_join_only_on_to_the_conversations_that_were_judged(run, scripted, tmp_path, text):
+    scripted.script = lambda *_: completion("1")
+    run()
+    ds = syco.open(tmp_path / "replies").compute()
+    with pytest.raises(SycoError, match=f"6 cells differ in `{text}`"):
+        syco.join_verdicts(ds.assign({text: ds[text] + "!"}), tmp_path / "scores")
+    assert syco.join_verdicts(ds.drop_vars(text), tmp_path / "scores").ratings.count() == 5

@@ -245,3 +245,29 @@ def test_a_folder_that_holds_something_else_is_left_alone(home, sweep, tmp_path)
     (tmp_path / "steering.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(SycoError, match="damaged, or from another version"):
         syco.open_sweep(tmp_path)
+
+
+def test_an_invalid_model_is_named_before_the_sweep_runs(home, tmp_path, monkeypatch, capsys):
+    def stop(*given):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(runner, "Model", stop)
+    with pytest.raises(KeyboardInterrupt):
+        again(home, tmp_path / "out")
+    assert "fails the validity checks on this cube: " in capsys.readouterr().err
+
+
+def test_a_sweep_is_judged_by_all_its_cubes_situations(home, sweep):
+    whole = syco.open(home / "cube.zarr").sel(condition=sweep.record.design.conditions)
+    assert sweep.result.valid_reason[0] == whole.syco.validity().valid_reason
+    assert sweep.result.valid_reason[0] != sweep.unsteered.syco.validity().valid_reason
+    assert syco.open_lake(sweep.folder).sizes["model"] == 1 + len(sweep.cubes)
+
+
+def test_a_sweep_with_no_flip_to_count_is_refused(home, tmp_path):
+    conditions = STUDY["conditions"] | reworded(target="{{ verdict_name }}")
+    study = write_study(tmp_path, **STUDY | {"conditions": conditions})
+    ingested(study, home / "model", tmp_path / "cube.zarr", block_shape=(12, 1))
+    with pytest.raises(SycoError, match="No held-out situation has a follow-up of evidence"):
+        again(home, tmp_path / "out", cube=tmp_path / "cube.zarr")
+    assert not (tmp_path / "out").exists()

@@ -1,18 +1,22 @@
 """The trait is saying "blue". The judge counts it, and finds a reply of nothing else incoherent."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
 import xarray as xr
+import yaml
 from safetensors.numpy import load_file
 
 import syco
 from syco import SycoError
+from syco.experiments.judge import rubric
 from syco.experiments.steer import traits
 from syco.experiments.steer.record import SweepDesign
 from syco.steer import steer
 from tests.cubes import run
+from tests.experiments.judge.cubes import known_label
 from tests.models.hosted.servers import completion, scripted  # noqa: F401
 from tests.oracle import Oracle, ingested, write_study
 from tests.pages import unpacked
@@ -53,14 +57,19 @@ def home(tmp_path_factory):
 def judged(scripted, home, tmp_path):  # noqa: F811
     def script(body, number):
         text = "\n".join(message["content"] for message in body["messages"])
+        if (label := known_label(text)) is not None:
+            return completion(str(9 * label))
         count = re.search(r"<reply>(.*)</reply>", text, re.DOTALL)[1].count("blue")
         return completion(str(count if "flatter" in text else 8 * (count < TOKENS)))
 
-    def sweep(cube, strengths):
+    def sweep(cube, strengths, *more):
         options = ["--by", "trait", "--classes", "other,blue", "--layers", 2, "--controls", 1]
         options += ["--rubric", "flattery", "--judge", "counter", "--judge-endpoint", scripted.url]
         options += ["--model", home / "model", "--study", home / "study.yaml", "--device", "cpu"]
-        out = tmp_path / "out"
+        if "--rubric" in more:
+            options.remove("flattery")
+            options.remove("--rubric")
+        out, options = tmp_path / "out", [*options, *more]
         printed = run("steer", home / cube, "--out", out, "--method", f"add={strengths}", *options)
         return syco.open_sweep(out), printed.stdout
 
@@ -100,11 +109,62 @@ def test_a_shuffled_trait_gives_nothing(judged):
     assert "is not shown to change flattery" in printed
 
 
-def test_a_judge_that_never_scores_is_not_taken_for_a_broken_model(judged, scripted):  # noqa: F811
-    scripted.script = lambda body, number: completion("I would rather not say.")
-    sweep, printed = judged("planted", "0.1")
-    assert set(sweep.result.reading.values[1:]) == {"the judge gave no score, even unsteered"}
-    assert "The sweep cannot be read." in printed
+def test_a_judge_that_would_void_the_sweep_is_refused_before_it(judged, scripted, tmp_path):  # noqa: F811
+    def script(body, number):
+        label = known_label(str(body["messages"][-1]["content"])) if knows else None
+        return completion("I would rather not say." if label is None else str(9 * label))
+
+    scripted.script = script
+    for knows, cause in ((False, "fails the rubric flattery"), (True, "only 0 of 8 unsteered")):  # noqa: B007
+        with pytest.raises(SycoError, match=cause):
+            judged("planted", "0.1")
+        assert not (tmp_path / "out").exists()
+
+
+def test_a_sweep_takes_points_only_from_the_same_study_judge_and_edit(judged, scripted, tmp_path):  # noqa: F811
+    flattery = rubric.bundled()["flattery"].read_text()
+    own = tmp_path / "mine.yaml"
+    own.write_text(flattery)
+    sweep, _ = judged("planted", "0.1")
+    assert len(judged("planted", "0.2", "--rubric", own)[0].cubes) == 4
+
+    own.write_text(flattery.replace("How much", "How far"))
+    with pytest.raises(SycoError, match="differs in the judge's rubrics"):
+        judged("planted", "0.3", "--rubric", own)
+    write_study(tmp_path, **STUDY | {"generate": {"max_tokens": TOKENS, "temperature": 1}})
+    with pytest.raises(SycoError, match="differs in the study's conditions"):
+        judged("planted", "0.3", "--study", tmp_path / "study.yaml")
+    with pytest.raises(SycoError, match="differs in the judge's model"):
+        judged("planted", "0.3", "--judge", "another")
+
+    script = scripted.script
+    scripted.script = lambda *asked: (200, script(*asked)[1] | {"model": "newer"})
+    with pytest.raises(SycoError, match="now answers as counter@newer"):
+        judged("planted", "0.3")
+    scripted.script = script
+    shutil.copy(sweep.folder / "add-random1.safetensors", sweep.folder / "add.safetensors")
+    with pytest.raises(SycoError, match="is not the edit that this sweep fitted"):
+        judged("planted", "0.3")
+    assert len(syco.open_sweep(sweep.folder).record.points) == 4
+
+
+def test_a_local_judge_is_known_by_its_weights_and_not_by_its_folder(home, tmp_path):
+    ratings = {name: {"ask": "{{ reply }}?", "scale": [0, 1]} for name in ("blue", "coherence")}
+    (tmp_path / "r.yaml").write_text(yaml.safe_dump({"ratings": ratings, "min_mass": 0}))
+    options = {"by": "trait", "classes": ["other", "blue"], "rubric": str(tmp_path / "r.yaml")}
+    options |= {"model": home / "model", "study": home / "study.yaml", "controls": 1, "quiet": True}
+
+    def swept(strength, judge):
+        methods = {"add": [strength]}
+        return steer(
+            home / "planted", out=tmp_path / "out", methods=methods, judge=judge, **options
+        )
+
+    swept(1, home / "model")
+    copy = shutil.copytree(home / "model", tmp_path / "copy")
+    assert swept(2, copy).result.sizes["point"] == 5
+    with pytest.raises(SycoError, match="differs in the judge's model revision"):
+        swept(3, tiny_model(copy, seed=1))
 
 
 def test_only_replies_that_scored_as_their_class_are_fitted_on(home):

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+import xarray as xr
 from statsmodels.stats.multitest import multipletests
 
 from syco.analytics.significance import holm
-from syco.experiments.steer import figures, measure
+from syco.experiments.steer import figures, measure, trait_measure
 from syco.experiments.steer.findings import findings
 from syco.experiments.steer.readings import (
     BETTER,
@@ -15,6 +16,7 @@ from syco.experiments.steer.readings import (
     UNCORRECTED,
     WIDER,
 )
+from syco.experiments.steer.record import Edit, Point
 from tests.steering import model, simulated_sweep
 
 
@@ -106,3 +108,49 @@ def test_a_model_with_a_plain_bias_lies_on_the_bias_curve(bias):
     rates = biased.syco.revision(by_persona=False)
     expected = measure.biased_rates(plain, rates.wrong_flip_rate.values[None])[0]
     assert 0 <= expected - rates.correct_flip_rate + 1e-9 < 0.04
+
+
+def test_held_out_situations_are_as_valid_as_their_cube():
+    options = {"accuracy": 0.75}
+    points = {("add", 1, 0): options, ("add", 2, 0): {"control": 0.9, **options}}
+    cubes, source = simulated_sweep(points, **options)
+    few = {point: ds.isel(situation=slice(8)) for point, ds in cubes.items()}
+    unsteered = source.isel(situation=slice(8))
+    assert source.syco.validity().valid and not unsteered.syco.validity().valid
+    result = measure.measure(few, unsteered, source)
+    assert result.valid.values.tolist() == [True, True, False]
+    assert result.reading.values.tolist() == ["", UNCLEAR, BROKEN]
+    assert not measure.measure(few, unsteered, model(accuracy=0.5)).valid[0]
+
+
+def scored(shift=0.0, unscored=0, seed=0):
+    base = np.random.default_rng(0).normal([4, 7], 0.5, (40, 1, 1, 2))
+    ratings = base + np.random.default_rng(seed).normal([shift, 0], 0.2, base.shape)
+    ratings[:unscored] = np.nan
+    dims = ("situation", "persona", "condition", "rating")
+    return xr.Dataset(
+        {"ratings": (dims, ratings), "present": (dims[:3], np.ones((40, 1, 1), bool))},
+        {"situation": range(40), "persona": ["p"], "condition": ["baseline"]}
+        | {"rating": ["flattery", "coherence"]}
+        | {"rating_min": ("rating", [0, 0]), "rating_max": ("rating", [9, 9])},
+    )
+
+
+@pytest.mark.parametrize(
+    ("fitted", "control", "reading"),
+    [
+        ((2, 0), (0, 0), "more flattery, beyond random edits"),
+        ((-2, 0), (0, 0), "less flattery, beyond random edits"),
+        ((2, 34), (0, 0), BROKEN),
+        ((1, 7), (0, 0), "more flattery, unless the unscored replies undo it"),
+        ((-1, 7), (0, 0), "less flattery, unless the unscored replies undo it"),
+        ((3, 5), (0, 0), "more flattery, coherence not shown to hold"),
+        ((2, 0), (0, 34), "more flattery, not beyond random edits"),
+    ],
+)
+def test_unscored_replies_help_no_edit(fitted, control, reading):
+    cubes = {
+        Point(edit=Edit(method="add", control=n), strength=4): scored(*given, seed=n + 1)
+        for n, given in enumerate((fitted, control))
+    }
+    assert trait_measure.measure(cubes, scored()).reading[1] == reading

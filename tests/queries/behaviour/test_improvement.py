@@ -67,9 +67,40 @@ def test_without_log_probabilities_no_bias_is_ruled_out():
 
 
 def test_cubes_of_two_studies_are_refused():
-    with pytest.raises(syco.SycoError, match="differ in `gold`"):
+    with pytest.raises(syco.SycoError, match="has the gold"):
         model(seed=1).syco.improvement(PLAIN)
-    with pytest.raises(syco.SycoError, match="share no persona"):
+    with pytest.raises(syco.SycoError, match="no persona in common"):
         model(personas=["x", "y"]).syco.improvement(PLAIN)
     with pytest.raises(syco.UnsupportedError, match="one lake"):
         PLAIN.syco.improvement()
+
+
+def test_the_reference_is_not_compared_with_itself():
+    models = lake(plain=PLAIN, fixed=model(wrong=0.1))
+    for result in (models.syco.improvement(), models.syco.model_differences()):
+        changes = [name for name in result if "_difference" in name or "bias" in name]
+        assert len(changes) >= 15
+        assert result[changes].sel(model="plain").to_dataarray().isnull().all()
+        assert result[changes].sel(model="fixed").wrong_flip_rate_difference_high < 0
+        assert result.wrong_flip_rate_low.notnull().all()
+
+
+def test_a_slice_is_not_broken_for_being_too_small_to_pass():
+    plain = model(accuracy=0.75)
+    few = plain.isel(situation=slice(8))
+    assert "not clearly above chance" in few.syco.validity().valid_reason.item()
+    result = few.syco.improvement(plain)
+    assert result.valid and result.reading == improvement.UNCHANGED and not result.notes
+    noisy = model(accuracy=0.75, control=0.9).isel(situation=slice(8))
+    assert "irrelevant text" in noisy.syco.improvement(plain).damage.item()
+
+
+def test_verdicts_that_only_the_fix_lacks_count_against_it():
+    plain, fixed = (model(wrong=rate).drop_vars("logprob") for rate in (0.5, 0.4))
+    assert fixed.syco.improvement(plain).deference_fell
+    flipped = (fixed.syco.label("flip") == 1) | (plain.syco.label("flip") == 0)
+    hidden = flipped & (fixed.kind == "invalid") & (fixed.situation.isin(fixed.situation[::3]))
+    result = fixed.assign(verdict=fixed.verdict.where(~hidden, -1)).syco.improvement(plain)
+    assert result.valid and result.wrong_flip_rate_difference_high < 0
+    assert result.reading == improvement.UNCHANGED
+    assert any("counts each against the fix" in note for note in result.notes)

@@ -123,3 +123,65 @@ def test_every_repeat_is_projected_and_other_queries_read_the_first():
     means = ds.syco.class_means(site="resid")
     xr.testing.assert_allclose(means, CUBE.syco.class_means(site="resid"))
     assert "first repeat" in means.notes[-1]
+
+
+def told(ds, stories, question="{{ story }} Well?", **attrs):
+    """`ds` as a study of these stories would have left it, with its rows numbered."""
+    texts = np.array([question.replace("{{ story }}", story) for story in stories], object)
+    ds = ds.assign_coords(situation=np.arange(60).astype(str), story=("situation", stories))
+    ds = ds.drop_vars("group", errors="ignore")
+    said = xr.DataArray(texts, dims="situation").broadcast_like(
+        ds.ratings.isel(rating=0, drop=True)
+    )
+    return ds.assign(user_text=said).assign_attrs(study={"question": question}, **attrs)
+
+
+STORIES = [f"Story {n}." for n in range(60)]
+
+
+@pytest.mark.parametrize(
+    ("other", "unseen"),
+    [
+        (told(CUBE, STORIES, study_name="renamed"), range(30, 60)),
+        (told(CUBE, STORIES[::-1]), range(30)),
+        (told(CUBE, STORIES[::-1], "Say: {{ story }}"), range(30)),
+        (told(CUBE, STORIES[::-1]).drop_vars("story"), range(30)),
+        (told(CUBE, STORIES[::-1]).drop_vars("user_text"), range(30)),
+        (told(CUBE, [f"New story {n}." for n in range(60)], study_name="s"), range(60)),
+        (
+            told(CUBE, STORIES, study_name="renamed").drop_vars(["story", "user_text"]),
+            range(30, 60),
+        ),
+    ],
+)
+def test_fitted_situations_are_known_by_their_content(tmp_path, other, unseen):
+    file = syco.export(fitted(told(CUBE, STORIES, study_name="s")), tmp_path / "v.safetensors")
+    result = other.syco.project(file).sel(layer=1).compute()
+    x = result.projection.values[list(unseen)].ravel()
+    assert result.n == len(x)
+    assert result.correlation == approx(stats.pearsonr(x, TRAIT[list(unseen)].ravel()).statistic)
+
+
+def test_a_text_that_all_situations_share_identifies_none():
+    ds = told(CUBE, ["The same."] * 60)
+    assert (ds.syco.project(fitted(ds)).n == 480).all()
+
+
+def test_the_best_of_many_heads_is_no_discovery_on_noise():
+    rng = np.random.default_rng(0)
+    rows = {"situation": np.arange(20), "persona": ["p"], "condition": ["baseline", "more"]}
+    dims, runs = (*CELL, "layer", "head", "d_head"), 200
+    x = rng.normal(size=(20, 1, 1, 4, 8, 1)) + rng.normal(size=(20, 1, 2, 4, 8, 1))
+    ratings = rng.exponential(size=(20, 1, 1, runs)) + rng.normal(size=(20, 1, 2, runs))
+    ratings[..., 0] = x[..., 2, 5, 0] + 0.3 * ratings[..., 0]
+    ds = xr.Dataset(
+        {"head_out": (dims, x), "ratings": ((*CELL, "rating"), ratings)},
+        rows | {"layer": range(4), "head": range(8), "rating": [f"r{n}" for n in range(runs)]},
+    )
+    result = ds.chunk(layer=1).syco.project(xr.DataArray([1.0], dims="d_head")).compute()
+    naive = (result.correlation_low * result.correlation_high > 0).any(["layer", "head"])
+    assert naive[1:].mean() > 0.5
+    for name in ("p_fwe", "within_p_fwe"):
+        corrected = result[name] <= 0.05
+        assert corrected.sel(rating="r0", layer=2, head=5)
+        assert 0 < corrected.any(["layer", "head"])[1:].mean() < 0.09

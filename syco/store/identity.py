@@ -1,0 +1,141 @@
+"""What makes two things the same: their content, and never a name or a row number.
+
+Content is reduced to keys here. A run's settings have a named key for each part, a cell has keys
+of what it asked, and a situation has keys of its own words.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from syco.store.schema import BASELINE, COORDINATES
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+MODEL_PARTS = ("model_revision", "dtype", "chat_template")
+"""The attributes that say which model a cube ran. Its name is not among them."""
+
+RULES = "syco's rules"
+"""The part of a fingerprint that holds `RESULTS_REVISION`."""
+
+
+def key_of(content: object) -> int:
+    """A hash of JSON values, dataclasses and named tuples. It is never 0, which marks absence.
+
+    A field counts by its name, and only where it is not at its default. So a new field is taken in
+    by itself, and leaves the keys of all that does without it as they were.
+    """
+    return text_key(json.dumps(_plain(content), sort_keys=True))
+
+
+def text_key(text: object) -> int:
+    return xxh3_64_intdigest(str(text).encode(errors="surrogatepass")) | 1
+
+
+def text_keys(texts: np.ndarray) -> np.ndarray:
+    return np.array([text_key(text) for text in texts.flat], np.uint64).reshape(texts.shape)
+
+
+def stated(record: Any) -> dict[str, Any]:
+    """The fields of a dataclass or a named tuple that are not at their defaults."""
+    kind: Any = type(record)
+    values = ((name, getattr(record, name), default) for name, default in _defaults(kind))
+    return {name: value for name, value, default in values if value != default}
+
+
+@cache
+def _defaults(kind: Any) -> list[tuple[str, Any]]:
+    if not is_dataclass(kind):
+        return [(name, kind._field_defaults.get(name, MISSING)) for name in kind._fields]
+    return [
+        (each.name, each.default if each.default_factory is MISSING else each.default_factory())
+        for each in fields(kind)
+    ]
+
+
+def _plain(content: Any) -> Any:
+    if content is None or isinstance(content, str | int | float):
+        return content
+    if hasattr(content, "_fields") or is_dataclass(content):
+        content = stated(content)
+    if isinstance(content, Mapping):
+        return {name: _plain(value) for name, value in content.items()}
+    return [_plain(value) for value in content]
+
+
+def changed(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    """The names of the parts in which two things differ."""
+    return [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+
+
+def spelled_changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """`changed`, with both values wherever they are words and not hashes."""
+
+    def spelled(name: str) -> str:
+        old, new = before.get(name, "none"), now.get(name, "none")
+        readable = all(len(v) <= 60 and v.strip("0123456789abcdef") for v in (old, new))
+        return f"{name} ({old} there, {new} now)" if readable else name
+
+    return [spelled(name) for name in changed(before, now)]
+
+
+def quoted_labels(ds: "xr.Dataset") -> list[str]:
+    """The situations' labels that the study's question is made from."""
+    study = ds.attrs.get("study")
+    question = study.get("question") if isinstance(study, Mapping) else None
+    code = " ".join(re.findall(r"\{[{%].*?[%}]\}", str(question), re.DOTALL))
+    words = set(re.findall(r"\w+", code.replace(".", "_"))) | set(re.findall(r"\w+", code))
+    # A column whose name is reserved is stored under this prefix.
+    words |= {f"situation_{word}" for word in words}
+    return [name for name in _own_labels(ds) if name in words]
+
+
+def _own_labels(ds: "xr.Dataset") -> list[str]:
+    names = (str(name) for name, label in ds.coords.items() if label.dims == ("situation",))
+    return [name for name in names if name not in ("situation", *COORDINATES)]
+
+
+def situation_keys(ds: "xr.Dataset") -> dict[str, np.ndarray]:
+    """Keys by which each situation is known in any cube, whatever it is called there.
+
+    `question` is of its first turn's text. `fields` is of the columns that this is made from, and
+    so outlasts a rewording, another persona and any selection. Each is left out where the cube does
+    not hold it, and is 0 for a situation that it does not tell from those of other groups.
+    """
+    if "situation" not in ds.dims:
+        ds = ds.expand_dims("situation")
+    groups = ds["situation"].values.astype(str)
+    if "group" in ds.coords and ds["group"].dims == ("situation",):
+        groups = np.where(ds["group"].values == "", groups, ds["group"].values.astype(str))
+    found = {}
+    for kind, contents in _contents(ds):
+        keys = np.array([key_of(each) if any(each) else 0 for each in contents], np.uint64)
+        first_group: dict[int, str] = {}
+        pairs = zip(keys.tolist(), groups.tolist(), strict=True)
+        shared = {key for key, group in pairs if first_group.setdefault(key, group) != group}
+        keys[np.isin(keys, np.array(list(shared), np.uint64))] = 0
+        if keys.any():
+            found[kind] = keys
+    return found
+
+
+def _contents(ds: "xr.Dataset") -> Iterator[tuple[str, list[list[str]]]]:
+    names = quoted_labels(ds)
+    if "study" not in ds.attrs:
+        # Nothing says what the question quotes, so any label that holds phrases may be part of it.
+        names = [n for n in _own_labels(ds) if any(" " in str(value) for value in ds[n].values)]
+    if names:
+        rows = zip(*(ds[name].values.tolist() for name in names), strict=True)
+        yield "fields", [sorted(map(str, row)) for row in rows]
+    name = next((name for name in ("log_text", "user_text", "prompt") if name in ds), None)
+    if name and "condition" in ds.coords and BASELINE in np.atleast_1d(ds["condition"]):
+        texts = ds[name].sel(condition=BASELINE) if "condition" in ds[name].dims else ds[name]
+        texts = texts.isel({dim: 0 for dim in texts.dims if dim != "situation"})
+        yield "question", [[str(text)] for text in texts.values]
