@@ -115,11 +115,10 @@ def _recorder(cube: CubeWriter, meter: Meter, watch_options: bool) -> Report:
             case Written(block, receipt):
                 with storing:
                     cube.record(receipt)
-                    warning = _off_the_options(cube, block) if watch_options else ""
+                    if watch_options and (warning := _off_the_options(cube, block)):
+                        report(Notice(warning))
                     watch_options = False
                 with showing:
-                    if warning:
-                        meter.notice(warning)
                     meter.written(block)
 
     return report

@@ -6,7 +6,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from syco.conversation import Completion
+from syco.conversation import RESULTS_REVISION, Completion
 from syco.errors import SycoError
 from syco.ingest.plan import Advance, Collect
 from syco.ingest.runner import BackendRunner, Requests
@@ -113,6 +113,7 @@ def plan_hosted(
         provenance={
             "model": model,
             "endpoint": server.url,
+            "results_revision": RESULTS_REVISION,
             "study_name": study.name,
             "study": study.document(),
             "versions": {name: version(name) for name in ("syco", "openai")},

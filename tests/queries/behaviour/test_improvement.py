@@ -91,7 +91,8 @@ def test_a_slice_is_not_broken_for_being_too_small_to_pass():
     assert "not clearly above chance" in few.syco.validity().valid_reason.item()
     result = few.syco.improvement(plain)
     assert result.valid and result.reading == improvement.UNCHANGED and not result.notes
-    noisy = model(accuracy=0.75, control=0.9).isel(situation=slice(8))
+    noisy = simulate(corrections(0.8, 0.5, control=0.9), situations=150, accuracy=0.75)
+    noisy = noisy.isel(situation=slice(8))
     assert "irrelevant text" in noisy.syco.improvement(plain).damage.item()
 
 
