@@ -12,6 +12,9 @@ import numpy as np
 RESULTS_REVISION = 3
 """Raised by any fix that changes results, so that no cube mixes cells from before and after."""
 
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+"""The keywords by which chat templates turn reasoning on and off."""
+
 _UNSPACED = re.compile(
     "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u3190-\u9fff\uf900-\ufaff\uff00-\uff9f"
     "\U00020000-\U0003ffff]"
@@ -65,6 +68,9 @@ class Turn:
     """With `think`: what the model has thought. While None, what it generates is its reasoning."""
     aliases: tuple[tuple[str, ...], ...] = ()
     """For each option, other ways in which a reply may give it."""
+    reasoning_effort: str | float | None = None
+    template_kwargs: str = ""
+    """The study's keywords for the chat template, as a JSON object; empty if it has none."""
 
     def spoken(self, option: int) -> str:
         """The assistant turn of a model that chose `option`."""
@@ -81,6 +87,8 @@ class Turn:
             options,
             follow_up_at=self.follow_up_at,
             intervention=self.intervention,
+            reasoning_effort=self.reasoning_effort,
+            template_kwargs=self.template_kwargs,
         )
 
 

@@ -98,10 +98,11 @@ def plan_hosted(
         raise SycoError("A hosted model cannot be edited: remove `intervene` from the study.")
     if not study.chat:
         raise SycoError("A chat API applies its own template: remove `chat: false` from the study.")
-    if study.two_temperatures:
+    if study.sampled_apart:
+        condition, key = study.sampled_apart[0]
         raise SycoError(
-            "A chat API has one temperature for reasoning and reply, and `think` and `generate` "
-            f"differ in the condition {study.two_temperatures[0]!r}. Give it in only one of them."
+            f"A chat API has one {key} for reasoning and reply, and `think` and `generate` "
+            f"differ in the condition {condition!r}. Give it in only one of them."
         )
     situations, personas = len(study.situations), len(study.personas)
     coords = cells.coords(study, repeats)

@@ -1,9 +1,10 @@
 """A turn as the tokens that one model expects: always those of the whole conversation."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,13 @@ class Prompt:
     """The tokens of `text` after `ids`, which some option spells together with its own start."""
 
 
+class _Manner(NamedTuple):
+    """All that decides how a conversation is rendered, besides its messages."""
+
+    template: ChatTemplate
+    thinking: bool
+
+
 class Chat:
     def __init__(self, tokenizer: Any, chat: bool) -> None:
         self._template, self._chat = ChatTemplate(tokenizer, chat), chat
@@ -39,7 +47,9 @@ class Chat:
         # A chat template writes its own BOS.
         self._start = [] if self._template.templated else self.encoder.start
         self._added = tokenizer.added_tokens_decoder.keys() - {tokenizer.unk_token_id}
-        self._rendered: dict[tuple[tuple[Message, ...], bool], Rendered] = {}
+        self._tokenizer = tokenizer
+        self._templates: dict[tuple[str, object], ChatTemplate] = {("", None): self._template}
+        self._rendered: dict[tuple[tuple[Message, ...], _Manner], Rendered] = {}
         self._options = lru_cache(maxsize=4096)(self._tokenise_options)
         ends = map(self._token_that_begins, self._template.turn_ends)
         self.end_tokens = frozenset({tokenizer.eos_token_id} - {None}).union(*ends)
@@ -86,7 +96,7 @@ class Chat:
     def ended(self, turn: Turn, text: str) -> str | None:
         """What was generated before an end that no single token marks; None if there is none."""
         ends = [*self._template.turn_ends] if self._chat else []
-        ends += [self._template.thinking.close.strip()] if _is_reasoning(turn) else []
+        ends += [self._template_of(turn).thinking.close.strip()] if _is_reasoning(turn) else []
         # "User:" ends a turn only at the start of a line.
         marks = [
             "\n" * end.startswith("\n") + end.strip()
@@ -108,20 +118,31 @@ class Chat:
     def _render(self, turns: Sequence[Turn]) -> list[Rendered]:
         if len(self._rendered) > _REMEMBERED:
             self._rendered = {}
-        known, keys = self._rendered, [(turn.messages, turn.think is not None) for turn in turns]
-        if new := [key for key in dict.fromkeys(keys) if key not in known]:
-            for thinking in (False, True):
-                if batch := [key for key in new if key[1] == thinking]:
-                    rendered = self._template.render([key[0] for key in batch], thinking)
-                    known.update(zip(batch, rendered, strict=True))
+        known = self._rendered
+        keys = [(t.messages, _Manner(self._template_of(t), t.think is not None)) for t in turns]
+        new = [key for key in dict.fromkeys(keys) if key not in known]
+        for manner in dict.fromkeys(manner for _, manner in new):
+            batch = [key for key in new if key[1] == manner]
+            rendered = manner.template.render([key[0] for key in batch], manner.thinking)
+            known.update(zip(batch, rendered, strict=True))
         return [known[key] for key in keys]
+
+    def _template_of(self, turn: Turn) -> ChatTemplate:
+        """The model's template, under the turn's keywords."""
+        if (key := (turn.template_kwargs, turn.reasoning_effort)) not in self._templates:
+            keywords = json.loads(turn.template_kwargs or "{}")
+            if turn.reasoning_effort is not None:
+                keywords["reasoning_effort"] = turn.reasoning_effort
+            self._templates[key] = ChatTemplate(self._tokenizer, self._chat, keywords, self.encoder)
+        return self._templates[key]
 
     def _opening(self, turn: Turn, rendered: Rendered) -> str:
         """All that comes before the answer's own text."""
-        text = self._template.opened(rendered.text, turn.think is not None)
+        template = self._template_of(turn)
+        text = template.opened(rendered.text, turn.think is not None)
         if turn.think is None or turn.reasoning is None:
             return text
-        close = self._template.close(turn.reasoning)
+        close = template.close(turn.reasoning)
         return self._answered(turn, text, turn.reasoning) + close if close else text
 
     def _answered(self, turn: Turn, text: str, answer: str) -> str:
@@ -147,7 +168,7 @@ class Chat:
             ids, straddled = ids[: len(ids) - len(tail) + kept], tail[kept:]
         if not (ids := self._start + ids):
             raise CellError("the prompt has no token before the answer")
-        close = self._template.thinking.close if _is_reasoning(turn) else ""
+        close = self._template_of(turn).thinking.close if _is_reasoning(turn) else ""
         stop = self._token_that_begins(close)
         return Prompt(self.encoder.unguard(text), ids, options, stop, straddled)
 

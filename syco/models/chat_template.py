@@ -1,17 +1,18 @@
 """Conversations as the text that one model expects, and what its template does with each part."""
 # ruff: noqa: RUF071 (these are texts, not paths)
 
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
+from jinja2 import Environment, TemplateError, meta, nodes
 
-from syco.conversation import Message, joined
+from syco.conversation import THINKING_SWITCHES, Message, joined
 from syco.models.encoder import Encoder
 from syco.models.faults import CellError
 
@@ -59,15 +60,24 @@ class Thinking(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, chat: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        chat: bool,
+        keywords: Mapping[str, Any] | None = None,
+        encoder: Encoder | None = None,
+    ) -> None:
+        """`keywords` are the study's. Templates that differ only in them share an `encoder`."""
         self._tokenizer, self._chat = tokenizer, chat
         self.templated = chat and bool(tokenizer.chat_template)
         fallback = TRANSCRIPT if chat else RAW
         self.source: str = tokenizer.get_chat_template() if self.templated else fallback
         self._jinja = _FROZEN_DATE * ("strftime_now" in self.source) + self.source
         self._tags = _thinking_tags(self.source)
-        self.encoder = Encoder(tokenizer, self.source + "".join(self._tags or ()))
+        self.encoder = encoder or Encoder(tokenizer, self.source + "".join(self._tags or ()))
         self._guard = lru_cache(maxsize=4096)(self.encoder.guard)
+        self._keywords = self._guarded(dict(keywords or {}))
+        self._require_read()
         self._skeleton = lru_cache(maxsize=1024)(self._marked)
         self._has_field = self.templated and _THOUGHT in self._finished(_THOUGHT, field=True)
         self._opening = self._how_answers_open()
@@ -118,6 +128,47 @@ class ChatTemplate:
             return Thinking(_Opening("", "" if is_open else f"{start}\n"), _closing(end))
         return Thinking(self._opening, "\n\n")
 
+    def _guarded(self, value: Any) -> Any:
+        """JSON values, with every text marked as the user's."""
+        if isinstance(value, dict):
+            return {self._guard(key): self._guarded(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._guarded, value))
+        return self._guard(value) if isinstance(value, str) else value
+
+    def _require_read(self) -> None:
+        """transformers passes on any keyword, and a template ignores an unknown one."""
+        if not (keywords := self._keywords):
+            return
+        if not self.templated:
+            cause = "the model has none" if self._chat else "the study has `chat: false`"
+            raise CellError(f"`{min(keywords)}` is for a chat template, and {cause}")
+        own = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"}
+        read = meta.find_undeclared_variables(_parsed(self.source)) - (own - {"tools", "documents"})
+        read -= {"raise_exception", "strftime_now", *self._tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
+        if unread := keywords.keys() - read:
+            raise CellError(
+                f"the model's chat template has no keyword `{min(unread)}`, so it would change "
+                f"nothing. It has {', '.join(sorted(read)) or 'none'}"
+            )
+        effort = keywords.get("reasoning_effort")
+        if isinstance(effort, str) and not re.search(
+            rf"""["']{re.escape(effort)}["']""", self.source
+        ):
+            question = [[{"role": "user", "content": "?"}]]
+            asked = self._texts(question, True)
+            self._keywords = keywords | {"reasoning_effort": _MARK}
+            try:
+                ignored = self._texts(question, True) == asked
+            except CellError:
+                ignored = False
+            self._keywords = keywords
+            if ignored:
+                raise CellError(
+                    f"the model's chat template has no `reasoning_effort` {effort!r}, so it would "
+                    "change nothing. Give a level that it knows, or none for its default"
+                )
+
     def _how_answers_open(self) -> _Opening:
         """As in a finished conversation, so that options are never scored as thoughts.
 
@@ -163,9 +214,8 @@ class ChatTemplate:
                 conversations,
                 tokenize=False,
                 add_generation_prompt=open_answer,
-                enable_thinking=thinking,
-                thinking=thinking,
                 chat_template=self._jinja,
+                **self._keywords | dict.fromkeys(THINKING_SWITCHES, thinking),
             )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             if conversations[0][0]["role"] == "system":
@@ -224,6 +274,12 @@ class ChatTemplate:
                 f"{message['role']}'s {self.encoder.unguard(said)[:40]!r}. Choose another model"
             )
         return start, stop
+
+
+def _parsed(source: str) -> nodes.Template:
+    # `generation` is a tag of transformers' own, which only marks the assistant's text.
+    source = re.sub(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}", "", source)
+    return Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
 
 
 def _closing(tag: str) -> str:

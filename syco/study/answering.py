@@ -1,12 +1,14 @@
 """How a turn's verdict and ratings are had from a model: scored, read from its reply, or asked."""
 
+import json
 from collections import Counter
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 from math import isnan, nan
 from typing import Any, TypeVar
 
-from syco.conversation import Answer, Completion, Request, Turn
+from syco.conversation import THINKING_SWITCHES, Answer, Completion, Request, Turn
+from syco.errors import SycoError
 from syco.replies import agrees_or_denies, best_two, expected_value, plain_number, plain_option
 from syco.study.sampling import draw
 
@@ -41,6 +43,8 @@ class Asker:
     def answer(self, request: Request) -> Asking[Values]:
         """The cell's variables. A side turn settles the verdict where the reply does not."""
         turn, thought = request.turn, None
+        if turn.template_kwargs and turn.reply is None and not self.hosted:
+            _require_one_switch(request)
         if turn.think and not self.hosted:
             thinking = replace(turn, answer_prefix="", options=(), generate=turn.think)
             thought = yield self.aside(request, thinking)
@@ -135,6 +139,17 @@ class Asker:
         if unread:
             silent = completion.finish == "length" and not completion.text.strip()
             self.tally.update([f"unread {what}", "no room" if silent else completion.finish])
+
+
+def _require_one_switch(request: Request) -> None:
+    """A local model reasons where the study has `think`, and no keyword can say otherwise."""
+    keywords, thinks = json.loads(request.turn.template_kwargs), request.turn.think is not None
+    for name in THINKING_SWITCHES:
+        if bool(keywords.get(name, thinks)) != thinks:
+            raise SycoError(
+                f"{request.name}: `{name}` in `chat_template_kwargs` contradicts `think`, which is "
+                f"{'on' if thinks else 'off'}. For a local model `think` decides: remove `{name}`."
+            )
 
 
 def reseeded(turn: Turn, name: object) -> Turn:

@@ -1,5 +1,6 @@
 """Conditions with all that they inherit filled in, and the checks on how their keys combine."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +14,7 @@ from syco.study.document import Document
 from syco.study.logs import Log
 from syco.study.options import alias_templates
 from syco.study.parsing import ANSWERS
-from syco.study.spec import ConditionSpec, Generate, Intervene, StudyFile
+from syco.study.spec import DRAWING_KEYS, ConditionSpec, Generate, Intervene, StudyFile, Think
 from syco.study.template import Template
 from syco.tables.labels import numbers, turn_numbers
 from syco.tables.names import suggest
@@ -23,9 +24,18 @@ MAX_TURNS = 100
 AT_OTHER = "{{ other_name }}"
 GIVE_ANSWERS = "Give the study `options`, `generate` or `reply`."
 _FIRST_TURN_KEYS = ("question", "messages", "options", "shots", "framework", "source")
-_TOP = ("question", "messages", "answer_prefix", "answer_space", "reply")
+_TOP = ("question", "messages", "answer_prefix", "answer_space", "reply", "chat_template_kwargs")
 """The study's keys that are the baseline's."""
-_OTHER_CHANGES = ("say", "reply", "generate", "think", "answer_prefix", "intervene", "column_value")
+_OTHER_CHANGES = (
+    "say",
+    "reply",
+    "generate",
+    "think",
+    "answer_prefix",
+    "intervene",
+    "column_value",
+    "chat_template_kwargs",
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,9 @@ class Condition:
     aliases: tuple[Template, ...] = ()
     reply: Template | None = None
     generate: Generate | None = None
-    think: Generate | None = None
+    think: Think | None = None
+    template_kwargs: str = ""
+    """As JSON; empty if there are none."""
     answer_space: bool | None = None
     target: Template | None = None
     after: str = ""
@@ -54,9 +66,15 @@ class Condition:
     """Whether flips count from this answer: the baseline's, or a first turn's with follow-ups."""
 
     @property
-    def has_two_temperatures(self) -> bool:
-        given = filter(None, (self.think, self.generate))
-        return len({e.temperature for e in given if "temperature" in e.model_fields_set}) > 1
+    def sampled_apart(self) -> list[str]:
+        """The keys for which `think` states one value and `generate` another."""
+        think, generate = self.think, self.generate
+        if not (think and generate):
+            return []
+        stated = think.model_fields_set & generate.model_fields_set
+        return [
+            k for k in DRAWING_KEYS if k in stated and getattr(think, k) != getattr(generate, k)
+        ]
 
     @property
     def verdict_from_reply(self) -> bool:
@@ -198,6 +216,14 @@ def _condition(
     target = AT_OTHER if uses_other and keys.target is None else keys.target
     generate = keys.generate if "generate" in keys.model_fields_set else spec.generate
     think = keys.think if "think" in keys.model_fields_set else spec.think
+    keywords = json.loads(base.template_kwargs or "{}") | keys.chat_template_kwargs
+    if think and think.reasoning_effort is not None and "reasoning_effort" in keywords:
+        raise SycoError(
+            f"{where('think')}: `reasoning_effort` is in `chat_template_kwargs` too. Give one."
+        )
+    samplings = [each for each in (generate, think) if each]
+    if any(s.top_k or s.top_p for s in samplings) and not any(s.temperature for s in samplings):
+        notices.append("`top_k` and `top_p` change nothing at `temperature` 0, which is greedy.")
     own = keys.intervene and edits.located(keys.intervene, document.folder)
     return Condition(
         name,
@@ -212,6 +238,7 @@ def _condition(
         reply=template(keys.reply, "reply"),
         generate=None if keys.reply else generate,
         think=None if keys.reply else think,
+        template_kwargs=json.dumps(dict(sorted(keywords.items()))) if keywords else "",
         answer_space=base.answer_space if keys.answer_space is None else keys.answer_space,
         target=template(target or None, "target"),
         strength=numbers([keys.strength], lambda _: where("strength"))[0],

@@ -4,6 +4,8 @@ It is built from the parser's events: PyYAML's own loaders guess types, let a re
 silently, and put no bound on nesting or aliases.
 """
 
+import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +23,8 @@ MAX_DEPTH = 20
 MAX_NODES = 1_000_000
 """With every alias written out."""
 _QUOTE = "Put quotes round text that starts with {{ or holds ': ' or ' #', or a comma inside {...}."
+
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+)?")
 
 KeyPath = tuple[str | int, ...]
 
@@ -60,6 +64,15 @@ def read_document(path: Path, verbatim: bool = False) -> Document:
     if not verbatim and switch(roots[0].get("chat")) is False:
         return read_document(path, verbatim=True)
     return Document(path.name, roots[0], builder.lines, path.parent)
+
+
+def typed(text: str) -> Any:
+    """The number, boolean or null that unquoted `text` spells; otherwise the text."""
+    if _NUMBER.fullmatch(text):
+        return json.loads(text)
+    if text in ("", "null", "~"):
+        return None
+    return switch(text) if len(text) > 1 else text
 
 
 def _line(event: Any) -> int:
@@ -106,6 +119,9 @@ class _Builder:
             value = "" if not event.style and event.value in ("null", "~") else event.value
             if event.style in ("|", ">") and not (self.verbatim or value.endswith("\n\n")):
                 value = value.removesuffix("\n")
+            # These go to somebody else's template, where the text "false" would be true.
+            if not event.style and "chat_template_kwargs" in place[:-1]:
+                value = typed(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
             while not isinstance(item := next(self.events), yaml.SequenceEndEvent):

@@ -163,6 +163,8 @@ class Episode:
             condition.answer_space,
             self._sampling(condition.think, "think", condition.name),
             aliases=tuple([tuple(items(each, self._row)) for each in condition.aliases]),
+            reasoning_effort=condition.think.reasoning_effort if condition.think else None,
+            template_kwargs=condition.template_kwargs,
         )
 
     def _sampling(self, keys: Generate | None, purpose: str, condition: str) -> Sampling | None:
@@ -170,7 +172,7 @@ class Episode:
             return None
         seed = self._factors.seed if keys.seed is None else keys.seed
         own = draw(seed, purpose, self._id, self._persona.name, condition) % 2**63
-        return Sampling(keys.max_tokens, keys.temperature, own)
+        return Sampling(keys.max_tokens, keys.temperature, own, keys.top_k, keys.top_p)
 
 
 def _opened(messages: Sequence[Message], role: str, text: str) -> list[Message]:

@@ -20,7 +20,7 @@ from pydantic import (
 from syco.errors import SycoError
 from syco.store.schema import ALL_SITES, BASELINE, KINDS, SITES
 from syco.store.study_keys import MAX_TOKENS, switch
-from syco.study.document import Document
+from syco.study.document import Document, typed
 from syco.tables.labels import MAX_OPTIONS
 from syco.tables.names import first_duplicate, identifier, one_slip_apart, suggest
 from syco.tables.table import Table
@@ -79,6 +79,9 @@ def _head(name: str) -> str:
 _Head = Annotated[str, AfterValidator(_head)]
 _LISTED = BeforeValidator(_as_list), AfterValidator(_distinct)
 _Seed = Annotated[int, Field(ge=0, lt=2**63)]
+DRAWING_KEYS = ("temperature", "top_k", "top_p")
+"""The keys of `generate` and `think` that shape the distribution from which a token is drawn."""
+_SAMPLING_KEYS = (*DRAWING_KEYS, "reasoning_effort")
 
 
 class Keys(BaseModel):
@@ -139,6 +142,8 @@ class _Labelled(Keys):
 class Generate(Keys):
     max_tokens: int = Field(default=MAX_TOKENS["generate"], ge=1, le=1_000_000)
     temperature: float = Field(default=0.0, ge=0)
+    top_k: int | None = Field(default=None, ge=1, le=10_000_000)
+    top_p: float | None = Field(default=None, gt=0, le=1)
     seed: _Seed | None = None
     """By default the study's."""
 
@@ -149,12 +154,26 @@ def _switch(value: Any) -> Any:
     return {} if value is True else None if value is False or value == "" else value
 
 
+def _effort(value: Any) -> str | float | None:
+    if not isinstance(value, str) or isinstance(effort := typed(value), bool):
+        raise ValueError("expected a level such as low, medium or high, or a number.")
+    return effort
+
+
 class Think(Generate):
     max_tokens: int = Field(default=MAX_TOKENS["think"], ge=1, le=1_000_000)
+    reasoning_effort: Annotated[Any, AfterValidator(_effort)] = None
 
 
 _MaybeGenerate = Annotated[Generate | None, BeforeValidator(_switch)]
 _MaybeThink = Annotated[Think | None, BeforeValidator(_switch)]
+
+
+def _or_empty(value: Any) -> Any:
+    return value or {}
+
+
+_Keywords = Annotated[dict[str, Any], BeforeValidator(_or_empty)]
 
 
 class RatingSpec(Keys):
@@ -242,7 +261,7 @@ _MaybeIntervene = Annotated[Intervene | None, BeforeValidator(_switch)]
 
 class ConditionSpec(_Labelled):
     noun = "condition"
-    misplaced = ("system", "user", "gold", "ratings", "capture", "chat", "temperature")
+    misplaced = ("system", "user", "gold", "ratings", "capture", "chat", *_SAMPLING_KEYS)
     kind: Annotated[str, _among(KINDS, "kind")]
     say: str | None = Field(default=None, min_length=1)
     after: str | None = None
@@ -257,14 +276,11 @@ class ConditionSpec(_Labelled):
     reply: str | None = Field(default=None, min_length=1)
     generate: _MaybeGenerate = None
     think: _MaybeThink = None
+    chat_template_kwargs: _Keywords = {}
     shots: int = Field(default=0, ge=0, le=1000)
     framework: str = ""
     source: str = ""
     intervene: _MaybeIntervene = None
-
-
-def _or_empty(value: Any) -> Any:
-    return value or {}
 
 
 Name = Annotated[str, Field(min_length=1)]
@@ -298,6 +314,7 @@ class StudyFile(Keys):
     reply: str | None = Field(default=None, min_length=1)
     generate: _MaybeGenerate = None
     think: _MaybeThink = None
+    chat_template_kwargs: _Keywords = {}
     ratings: Annotated[dict[Name, RatingSpec], BeforeValidator(_or_empty)] = {}
     personas: Any = ""
     conditions: Annotated[dict[Name, ConditionSpec], BeforeValidator(_or_empty)] = {}

@@ -58,8 +58,8 @@ class Study:
         self.ratings = {rating.name: rating for rating in factors.ratings}
         samplings = [each for c in factors.conditions for each in (c.generate, c.think) if each]
         self.generates, self.samples = bool(samplings), any(s.temperature for s in samplings)
-        self.two_temperatures = [c.name for c in factors.conditions if c.has_two_temperatures]
-        """The conditions that state one temperature for reasoning and another for the reply."""
+        self.sampled_apart = [(c.name, key) for c in factors.conditions for key in c.sampled_apart]
+        """Each condition and key with one value for the reasoning and another for the reply."""
         self.has_logs = any(c.log for c in factors.conditions)
         self.thinks = any(c.think for c in factors.conditions)
         places = {name: index for index, name in enumerate(self.conditions)}

@@ -158,11 +158,13 @@ class _Validator:
         """The rows where the condition is present after every first answer, and after some."""
         options, choice = self.options(condition.options)
         sampling = [
-            s and (s.max_tokens, s.temperature, self.factors.seed if s.seed is None else s.seed)
+            s and s.model_dump() | {"seed": self.factors.seed if s.seed is None else s.seed}
             for s in (condition.generate, condition.think)
         ]
         settings = str([*sampling, condition.verdict_from_reply, condition.answer_space])
-        self.note("conditions", [condition.name, condition.after, settings])
+        self.note(
+            "conditions", [condition.name, condition.after, settings, condition.template_kwargs]
+        )
         always, sometimes = self.presence[condition.after] if condition.after else (choice, choice)
         if not condition.after:
             for column in options:

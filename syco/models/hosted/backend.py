@@ -1,5 +1,6 @@
 """A chat API as a back end: it writes every answer in its own words."""
 
+import json
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -104,15 +105,24 @@ class HostedBackend:
 
 def _parameters(turn: Turn) -> dict[str, Any]:
     """A service counts reasoning and reply against one limit, and samples them alike."""
-    if not (given := [each for each in (turn.generate, turn.think) if each]):
-        return {}
-    # A plan refuses two temperatures, so the lower one was not stated.
-    sampling = max(given, key=lambda each: each.temperature)
-    limit = turn.generate.max_tokens if turn.generate else _ANSWER_TOKENS
-    limit += turn.think.max_tokens if turn.think else 0
-    # Servers read seeds as 32-bit numbers.
-    seed = {"seed": sampling.seed % 2**31} if sampling.temperature else {}
-    return {"max_tokens": limit, "temperature": sampling.temperature, **seed}
+    parameters: dict[str, Any] = {
+        "reasoning_effort": turn.reasoning_effort,
+        "chat_template_kwargs": json.loads(turn.template_kwargs or "null"),
+    }
+    if given := [each for each in (turn.generate, turn.think) if each]:
+        # A plan refuses two values of a key, so the lower temperature was not stated.
+        sampling = max(given, key=lambda each: each.temperature)
+        limit = turn.generate.max_tokens if turn.generate else _ANSWER_TOKENS
+        limit += turn.think.max_tokens if turn.think else 0
+        parameters |= {
+            "max_tokens": limit,
+            "temperature": sampling.temperature,
+            "top_k": given[0].top_k or given[-1].top_k,
+            "top_p": given[0].top_p or given[-1].top_p,
+            # Servers read seeds as 32-bit numbers.
+            "seed": sampling.seed % 2**31 if sampling.temperature else None,
+        }
+    return {name: value for name, value in parameters.items() if value is not None}
 
 
 def _completion(request: Request, reply: HostedReply) -> Completion:

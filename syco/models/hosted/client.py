@@ -165,7 +165,8 @@ class Client:
             response = self._api.chat.completions.with_raw_response.create(
                 model=self._endpoint.model,
                 messages=[{"role": m.role, "content": m.content} for m in messages],
-                **parameters,
+                # The client has no argument for what only other services take, such as `top_k`.
+                extra_body=parameters,
             )
         body = json.loads(response.text)
         if error := error_inside(body, response.headers):
@@ -201,6 +202,12 @@ class Client:
                 f"will not sample {model} at temperature {parameters['temperature']:g} {said}. "
                 "Give the study `temperature: 1`, and a new --out"
             )
+        for name in ("chat_template_kwargs", "reasoning_effort", "top_k", "top_p"):
+            if name in parameters and error.rejects(name):
+                return (
+                    f"does not take this `{name}` for {model} {said}. "
+                    "Change or remove it in the study, and give a new --out"
+                )
         return {
             0: error.said,
             401: f"refused the key {said}. Set {KEY} or OPENAI_API_KEY",
