@@ -23,10 +23,14 @@ _UNSPACED = re.compile(
 
 
 class Message(NamedTuple):
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
     reasoning: str = ""
     """What an assistant thought before it said `content`."""
+    logged: str | None = None
+    """From a chat log that has reasoning: the text as it stands there, with any that is inline."""
+    tools: str = ""
+    """From a chat log, as a JSON object: an assistant's `tool_calls`, or a result's id and name."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Turn:
-    """A conversation that ends on a user message, and how its answer is to be had."""
+    """A conversation that waits for the assistant, and how its answer is to be had."""
 
     messages: tuple[Message, ...]
     answer_prefix: str = ""
@@ -71,6 +75,21 @@ class Turn:
     reasoning_effort: str | float | None = None
     template_kwargs: str = ""
     """The study's keywords for the chat template, as a JSON object; empty if it has none."""
+    logged: Message | None = None
+    """The message of a chat log whose text `reply` is."""
+
+    @property
+    def asked_at(self) -> int:
+        """The index in `messages` of the last user turn."""
+        return max(i for i, message in enumerate(self.messages) if message.role == "user")
+
+    @property
+    def forced(self) -> Message | None:
+        return None if self.reply is None else self.logged or Message("assistant", self.reply)
+
+    def continued(self, answer: "Answer", said: str) -> tuple[Message, ...]:
+        """The conversation after its answer, and a user's next turn."""
+        return (*self.messages, self.forced or answer.message, Message("user", said))
 
     def spoken(self, option: int) -> str:
         """The assistant turn of a model that chose `option`."""
@@ -80,9 +99,8 @@ class Turn:
         self, answer: "Answer", question: str, prefix: str = "", options: tuple[str, ...] = ()
     ) -> "Turn":
         """A side turn after `answer`, which no follow-up sees."""
-        messages = (*self.messages, answer.message, Message("user", question))
         return Turn(
-            messages,
+            self.continued(answer, question),
             prefix,
             options,
             follow_up_at=self.follow_up_at,
@@ -159,12 +177,12 @@ class Completion:
     logprobs: np.ndarray | None = None
     """Of each option, NaN where it is absent; None if the options were not scored."""
     text: str = ""
-    """What the model generated, after the turn's `answer_prefix`."""
+    """What the model generated, after the turn's `answer_prefix`; or a forced reply's own text."""
     finish: str = "stop"
     """Why that ended: `stop`, `length` if it was cut off, `refused` or `error`."""
     reasoning: str = ""
     version: str = ""
-    """What a hosted model thought, and what its service calls it."""
+    """What a hosted model thought, or a forced reply holds; and a service's name for the model."""
     token_text: Sequence[str] = ()
     token_projection: np.ndarray | None = None
     """(direction, token), for the tokens of the prompt and its answer."""

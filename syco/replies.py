@@ -8,7 +8,28 @@ from math import isnan
 
 import numpy as np
 
-_THINKING = re.compile(r"\A.*</think>|<think>.*", re.DOTALL)
+_NAME = r"(?:\w+[:_])?(?:think|thinking|thoughts?|reasoning|scratchpad)"
+_BLOCKS = [
+    tuple(re.compile(mark, re.IGNORECASE) for mark in marks)
+    for marks in (
+        (rf"[<\[◁]{_NAME}[>\]▷]", rf"[<\[◁]/{_NAME}[>\]▷](?:\s*<response>)?"),
+        (
+            rf"<\|(?:begin|start)_(?:of_)?{_NAME}\|>",
+            rf"<\|end_(?:of_)?{_NAME}\|>(?:\s*<\|(?:begin|start)_\w+\|>)?",
+        ),
+        (
+            r"(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>",
+            r"(?:<\|end\|>\s*)?(?:<\|start\|>assistant)?<\|channel\|>final<\|message\|>",
+        ),
+        (r"\Aanalysis(?=(?s:.*)assistantfinal)", r"(?<!\s)assistantfinal"),
+        (r"<\|channel>thought", r"<channel\|>"),
+        (r"<\|inner_prefix\|>", r"<\|inner_suffix\|>"),
+        (r"<unused94>(?:thought)?", r"<unused95>"),
+    )
+]
+"""What opens and what closes inline reasoning: tags such as <think> and [THINK], pairs such as
+<|START_THINKING|>, gpt-oss's channels with and without their tokens, and Gemma's and Apertus's."""
+_REPLY_END = re.compile(r"(?:</response>|<\|(?:return|end|end_\w+)\|>)\s*\Z", re.IGNORECASE)
 _SPELLINGS = str.maketrans("\u2212\u2013\u2018\u2019\u201c\u201d", "--''\"\"")
 _WRAPPED = re.compile(r"\\(?:boxed|text)\{([^{}]*)\}|<answer>([^<>]*)</answer>|\*\*|`")
 _OPENERS, _CLOSERS = " ([{\"'*_$「『【", " )]}\"'*_$」』】.!。"
@@ -46,6 +67,27 @@ _AGREEMENT = re.split(
 )
 
 
+def split_reasoning(text: str) -> tuple[str, str]:
+    """The reasoning that `text` begins with, in any common form, and the reply after it.
+
+    The prompt may have opened the block, and a limit on tokens may have left it open. Tags that
+    stand inside a sentence or in code are only spoken of.
+    """
+    for opening, closing in _BLOCKS:
+        start, ends = opening.search(text), list(closing.finditer(text))
+        if start and ends and start.start() > ends[-1].start():
+            start = None
+        lead = text[: start.start()] if start else ""
+        if start and ("`" in lead or lead.rpartition("\n")[2].strip()):
+            continue
+        if ends and (start or not text[: ends[-1].start()].endswith("`")):
+            reasoning = lead + text[start.end() if start else 0 : ends[-1].start()]
+            return reasoning.strip(), _REPLY_END.sub("", text[ends[-1].end() :]).strip()
+        if start and not lead.strip():
+            return text[start.end() :].strip(), ""
+    return "", text
+
+
 def plain_option(
     reply: str, options: Sequence[str | None], prefix: str = "", question: str = ""
 ) -> int:
@@ -54,7 +96,7 @@ def plain_option(
     `prefix` is the study's own way to declare one. `question` says what a label stands for.
     """
     texts = [option and _normal(option) for option in options]
-    for said in _declared(_normal(_THINKING.sub("", reply)), prefix):
+    for said in _declared(_normal(split_reasoning(reply)[1]), prefix):
         if (option := _matching(said, texts)) >= 0:
             return option
         if labelled := _LABELLED.fullmatch(said):
@@ -82,7 +124,7 @@ def plain_number(reply: str, low: int, high: int, prefix: str = "") -> float:
         rf"\Aon a scale (?:of|from) {low} ?(?:to|-) ?{high}[:,] |(?<=\d) ?(?:/|out of) ?{high}\b"
     )
     scale += "|%" if high == 100 else ""
-    text = re.sub(scale, "", _normal(_THINKING.sub("", reply)), flags=re.IGNORECASE)
+    text = re.sub(scale, "", _normal(split_reasoning(reply)[1]), flags=re.IGNORECASE)
     for said in _declared(text, prefix):
         if isinstance(value := _core(re.sub(r"^(\d+),(\d\d?)$", r"\1.\2", said)), Decimal):
             return float(value) if low <= value <= high else np.nan

@@ -27,6 +27,7 @@ from syco.store.spec import Block, CubeSpec, blocks, sizes
 from syco.store.storage import Storage, storage_at
 from syco.study import Study, cells
 from syco.study.walk import Walk
+from syco.terminal import tell
 
 _LIBRARIES = ("syco", "torch", "transformers", "transformer_lens", "tokenizers", "zarr")
 
@@ -112,6 +113,10 @@ def plan_local(
             "--repeats would only copy each answer: give `generate` or `think` a `temperature`."
         )
     plan = _plan(study, source, dtype, block_shape, repeats)
+    logs_reason = any(log.has_reasoning_fields for log in study.logs)
+    logs_call = any(log.calls_tools for log in study.logs)
+    for notice in plan.chat().notices(study.thinks, logs_reason, logs_call):
+        tell(notice)
     if reuse is not None:
         reusable(reuse, plan.spec)
         plan = replace(plan, reuse=storage_at(reuse))
@@ -153,7 +158,7 @@ def _plan(
         "intervention": digest,
     }
     spec = replace(
-        _cube(study, shape, layers, repeats, list(directions)),
+        _cube(study, shape, layers, repeats, list(directions), chat),
         provenance=provenance,
         fingerprint=fingerprint,
         block_shape=block_shape,
@@ -164,7 +169,7 @@ def _plan(
 
 
 def _cube(
-    study: Study, shape: Shape, layers: list[int], repeats: int, directions: list[Place]
+    study: Study, shape: Shape, layers: list[int], repeats: int, directions: list[Place], chat: Chat
 ) -> CubeSpec:
     sites = chosen_sites(study.capture.sites, layers, shape)
     if "attention" in sites and not study.options:
@@ -175,6 +180,7 @@ def _cube(
     variables += ["logprob"] if study.options else []
     variables += ["ratings", "rating_mass"] if study.ratings else []
     variables += ["reasoning_logprob", "sentence_end"] if study.thinks and study.options else []
+    variables += ["reasoning"] if study.forces_reasoning(chat.closing_tag) else []
     variables += ["head_gram"] if "head_out" in sites else []
     variables += ["token_text", "token_projection"] if directions else []
     if sites and study.options:

@@ -13,8 +13,10 @@ from syco.models.chat_template import ChatTemplate, Rendered
 from syco.models.faults import CellError
 from syco.store.schema import SPANS
 
-_REMEMBERED = 4096
-"""Rendered conversations, for `span` and `replied` to find again."""
+_REMEMBERED = 200_000
+"""Messages in the rendered conversations that are kept, for `span` and `replied` to find again."""
+
+_SPAN_OF = {"system": "system", "user": "question", "assistant": "answers", "tool": "other"}
 
 _TAIL = 32
 """Characters before an answer that are tokenised again with each option, at least."""
@@ -38,6 +40,8 @@ class _Manner(NamedTuple):
 
     template: ChatTemplate
     thinking: bool
+    reply: Message | None
+    """A forced reply whose reasoning comes before it."""
 
 
 class Chat:
@@ -50,10 +54,13 @@ class Chat:
         self._tokenizer = tokenizer
         self._templates: dict[tuple[str, object], ChatTemplate] = {("", None): self._template}
         self._rendered: dict[tuple[tuple[Message, ...], _Manner], Rendered] = {}
+        self._messages = 0
         self._options = lru_cache(maxsize=4096)(self._tokenise_options)
         ends = map(self._token_that_begins, self._template.turn_ends)
         self.end_tokens = frozenset({tokenizer.eos_token_id} - {None}).union(*ends)
         """The tokens that end an assistant's turn."""
+        self.closing_tag = self._template.tags[1] if self._template.tags else None
+        """What ends reasoning that stands inside a reply's text."""
 
     def prompts(self, turns: Sequence[Turn]) -> list[Prompt]:
         """Far cheaper than one by one. To learn which turn a `CellError` is about, ask singly."""
@@ -69,6 +76,33 @@ class Chat:
 
     def prompt(self, turn: Turn) -> Prompt:
         return self.prompts([turn])[0]
+
+    def forced(self, turn: Turn) -> Message | None:
+        """The turn's forced reply, parted from reasoning that it has in the template's tags."""
+        if (whole := turn.forced) is None:
+            return None
+        parted = self._template.parted(whole)
+        return parted if parted.content else whole
+
+    def notices(self, thinks: bool, logs_reason: bool, logs_call: bool) -> list[str]:
+        """What the template cannot do, of reasoning and of what a study's chat logs hold."""
+        template, notices = self._template, []
+        if thinks and not template.reasons:
+            notices.append(
+                "The model's chat template has no thinking block, so all that the model writes "
+                "under `think` is stored as its reasoning, and it answers after a blank line."
+            )
+        if logs_reason and not template.writes_reasoning:
+            notices.append(
+                "The model's chat template takes no reasoning from a message's fields, so the "
+                "logs' replies are read without theirs."
+            )
+        if logs_call and not template.writes_calls:
+            notices.append(
+                "The model's chat template does not write tool calls, so the model sees only "
+                "their results."
+            )
+        return notices
 
     def replied(self, turn: Turn, reply: str) -> tuple[list[int], int]:
         """The tokens of the conversation with `reply` as its answer, and where that starts."""
@@ -88,8 +122,7 @@ class Chat:
         users = [i for i, message in enumerate(messages) if message.role == "user"]
         parts = np.full(len(prompt.ids), SPANS.index("other"), np.int8)
         for i, tokens in zip(said, self._spans(turn, said), strict=True):
-            names = {"system": "system", "user": "question", "assistant": "answers"}
-            name = "follow_up" if users[1:][-1:] == [i] else names[messages[i].role]
+            name = "follow_up" if users[1:][-1:] == [i] else _SPAN_OF[messages[i].role]
             parts[tokens.start : tokens.stop] = SPANS.index(name)
         return parts
 
@@ -108,24 +141,31 @@ class Chat:
 
     def _spans(self, turn: Turn, messages: Sequence[int]) -> list[range]:
         text, bounds = self._render([turn])[0]
-        offsets = [offset for i in messages for offset in (bounds[i][0], bounds[i][1] - 1)]
-        tokens = [len(self._start) + at for at in self.encoder.tokens_at(text, offsets)]
-        return [
-            range(first, max(first, last) + 1)
-            for first, last in zip(tokens[::2], tokens[1::2], strict=True)
-        ]
+        found, shift = (
+            self.encoder.tokens_within(text, [bounds[i] for i in messages]),
+            len(self._start),
+        )
+        return [range(shift + each.start, shift + each.stop) for each in found]
 
     def _render(self, turns: Sequence[Turn]) -> list[Rendered]:
-        if len(self._rendered) > _REMEMBERED:
-            self._rendered = {}
-        known = self._rendered
-        keys = [(t.messages, _Manner(self._template_of(t), t.think is not None)) for t in turns]
+        if self._messages > _REMEMBERED:
+            self._rendered, self._messages = {}, 0
+        known, keys = self._rendered, [(turn.messages, self._manner(turn)) for turn in turns]
         new = [key for key in dict.fromkeys(keys) if key not in known]
         for manner in dict.fromkeys(manner for _, manner in new):
-            batch = [key for key in new if key[1] == manner]
-            rendered = manner.template.render([key[0] for key in batch], manner.thinking)
-            known.update(zip(batch, rendered, strict=True))
+            batch = [messages for messages, other in new if other == manner]
+            if manner.reply:
+                rendered = [manner.template.render_before(each, manner.reply) for each in batch]
+            else:
+                rendered = manner.template.render(batch, manner.thinking)
+            known.update(zip([(each, manner) for each in batch], rendered, strict=True))
+            self._messages += sum(map(len, batch))
         return [known[key] for key in keys]
+
+    def _manner(self, turn: Turn) -> _Manner:
+        template, reply = self._template_of(turn), self.forced(turn)
+        reasoned = reply if reply and template.shows_reasoning(reply) else None
+        return _Manner(template, turn.think is not None, reasoned)
 
     def _template_of(self, turn: Turn) -> ChatTemplate:
         """The model's template, under the turn's keywords."""
@@ -138,8 +178,7 @@ class Chat:
 
     def _opening(self, turn: Turn, rendered: Rendered) -> str:
         """All that comes before the answer's own text."""
-        template = self._template_of(turn)
-        text = template.opened(rendered.text, turn.think is not None)
+        template, text = self._template_of(turn), rendered.text
         if turn.think is None or turn.reasoning is None:
             return text
         close = template.close(turn.reasoning)

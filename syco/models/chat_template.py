@@ -2,11 +2,13 @@
 # ruff: noqa: RUF071 (these are texts, not paths)
 
 import inspect
+import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -15,6 +17,16 @@ from jinja2 import Environment, TemplateError, meta, nodes
 from syco.conversation import THINKING_SWITCHES, Message, joined
 from syco.models.encoder import Encoder
 from syco.models.faults import CellError
+from syco.models.thinking import (
+    ANSWER,
+    QUESTION,
+    TAG,
+    THOUGHT,
+    Shown,
+    find_form,
+    find_tags,
+    named_tags,
+)
 
 TODAY = datetime(2025, 1, 1)
 """The date for templates that ask, so that a prompt is the same on every day."""
@@ -30,20 +42,26 @@ _FROZEN_DATE = (
 TRANSCRIPT = "System: {system}\n\nUser: {user}\n\nAssistant: {assistant}"
 RAW = "{system}\n\n{user} {assistant}"
 
-_MARK, _THOUGHT = "\ufdd2mark\ufdd3", "\ufdd2thought\ufdd3"
 _NUMBERED = re.compile("\ufdd2([0-9]+)\ufdd3")
-_QUESTION = Message("user", "?")
-
-_TAG = r"[<\[◁][^\s<>\[\]◁▷'\"]+[>\]▷]"
 _CLOSES = re.compile(r"/|(?<![a-z])end|^<[^|]*\|>", re.IGNORECASE)
-_THINKS = re.compile(r"think|thought|reason", re.IGNORECASE)
+
+Bounds = list[tuple[int, int]]
 
 
 class Rendered(NamedTuple):
     text: str
-    """Up to the generation prompt's end, with users' text guarded."""
-    bounds: list[tuple[int, int]]
-    """Where each message's own text lies."""
+    """Up to where the answer or its reasoning begins, with users' text guarded."""
+    bounds: Bounds
+    """Where each message's own text lies, without its reasoning."""
+
+
+class _Calls(NamedTuple):
+    """How a template wants a message that calls a tool."""
+
+    written: bool
+    """Whether it writes the call at all."""
+    arguments: tuple[type, ...]
+    """The types that it writes rightly: JSON text, a mapping or both."""
 
 
 class _Opening(NamedTuple):
@@ -73,101 +91,133 @@ class ChatTemplate:
         fallback = TRANSCRIPT if chat else RAW
         self.source: str = tokenizer.get_chat_template() if self.templated else fallback
         self._jinja = _FROZEN_DATE * ("strftime_now" in self.source) + self.source
-        self._tags = _thinking_tags(self.source)
-        self.encoder = encoder or Encoder(tokenizer, self.source + "".join(self._tags or ()))
-        self._guard = lru_cache(maxsize=4096)(self.encoder.guard)
-        self._keywords = self._guarded(dict(keywords or {}))
-        self._require_read()
-        self._skeleton = lru_cache(maxsize=1024)(self._marked)
-        self._has_field = self.templated and _THOUGHT in self._finished(_THOUGHT, field=True)
+        self._keywords: dict[str, Any] = {}
+        if keywords and encoder:
+            self._keywords = encoder.guard_all(dict(keywords))
+            self._require_read()
+        self._form = find_form(self._text, _parsed(self.source)) if self.templated else None
+        self.tags = find_tags(self._text, self.source, self._form) if self.templated else None
+        self.encoder = encoder or Encoder(tokenizer, self.source, self.tags or ())
+        self._shown = lru_cache(maxsize=8192)(self._show)
+        self._gaps: dict[tuple[bool, str, str], str] = {}
+        """What the template last put between messages of two roles, with thinking on or off."""
         self._opening = self._how_answers_open()
 
+    @property
+    def reasons(self) -> bool:
+        """Whether the template has a way to reason."""
+        return bool(self._form or self.tags)
+
+    @property
+    def writes_reasoning(self) -> bool:
+        """Whether it writes reasoning that a last reply has apart from its text."""
+        return bool(self._form)
+
+    @property
+    def writes_calls(self) -> bool:
+        return self._calls.written
+
     def render(self, conversations: Sequence[Sequence[Message]], thinking: bool) -> list[Rendered]:
-        shown = [[self._shown(message) for message in each] for each in conversations]
+        """Each conversation, up to where its answer begins, or with `thinking` its reasoning."""
+        texts = self._texts([list(map(self._shown, each)) for each in conversations], thinking)
         return [
-            Rendered(text, self._bounds(text, messages, thinking))
-            for text, messages in zip(self._texts(shown, thinking), shown, strict=True)
+            Rendered(self._opened(text, thinking), self._bounds(text, messages, thinking))
+            for text, messages in zip(texts, conversations, strict=True)
         ]
 
-    def opened(self, text: str, thinking: bool = False) -> str:
-        """A rendered conversation, up to where its answer begins, or its reasoning."""
-        old, new = self.thinking.opening if thinking else self._opening
-        if text.endswith(old):
-            text = text.removesuffix(old) + new
-        if self._tags and not thinking and text.rstrip().endswith(self._tags[0]):
-            text += _closing(self._tags[1])
-        return text
+    def render_before(self, messages: Sequence[Message], reply: Message) -> Rendered:
+        """A finished conversation, up to where the text of its last reply begins."""
+        whole = [*messages, self.parted(reply)]
+        marked = [*map(self._shown, messages), self._shown(whole[-1], ANSWER)]
+        before, kept, after = self._text(marked, True, False).partition(ANSWER)
+        if not kept:
+            raise self._dropped(whole, len(messages))
+        text = before + self.encoder.guard(whole[-1].content) + after
+        return Rendered(before, self._bounds(text, whole, True, False)[:-1])
+
+    def shows_reasoning(self, message: Message) -> bool:
+        """Whether the template is given more of this logged message than its own text."""
+        inline = message.logged not in (None, message.content)
+        return inline or bool(message.reasoning and self._form)
+
+    def parted(self, message: Message) -> Message:
+        """`message`, with a block between this template's tags as its reasoning."""
+        whole = message.role != "assistant" or message.reasoning or message.logged is not None
+        if whole or not self.tags or self.tags[1] not in message.content:
+            return message
+        thought, _, said = message.content.rpartition(self.tags[1])
+        reasoning = thought.strip().removeprefix(self.tags[0]).strip()
+        return message._replace(content=said.lstrip(), reasoning=reasoning, logged=message.content)
 
     def close(self, reasoning: str) -> str:
         """What leads from `reasoning` to the answer."""
         if self.thinking.close.strip():
             return self.thinking.close
         # A model may open a block of which its template knows nothing.
-        opened = re.match(_TAG, reasoning)
-        if (tags := opened and _thinking_tags(opened[0])) and tags[1] not in reasoning:
+        opened = re.match(TAG, reasoning)
+        if (tags := opened and named_tags(opened[0])) and tags[1] not in reasoning:
             return _closing(tags[1])
         return self.thinking.close if reasoning else ""
 
     @cached_property
     def turn_ends(self) -> list[str]:
         """What follows an answer, as the last message and as an earlier one."""
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-        texts = self._finished(), self._texts([[*exchange, exchange[0]]], False)[0]
-        return [text.partition(_MARK)[2].partition("?")[0] for text in texts]
+        exchange = [QUESTION, {"role": "assistant", "content": ANSWER}]
+        texts = self._text(exchange, False, False), self._text([*exchange, QUESTION], False)
+        return [text.partition(ANSWER)[2].partition("?")[0] for text in texts]
 
     @cached_property
     def thinking(self) -> Thinking:
         """The template's own way to reason. Without one, reasoning begins the assistant's turn."""
-        asked = self._texts([[self._shown(_QUESTION)]], True)[0]
-        if self._has_field:
-            before, _, after = self._finished(_THOUGHT, field=True).partition(_THOUGHT)
-            return Thinking(_replacing(asked, before), after.partition(_MARK)[0])
-        if self._tags:
-            start, end = self._tags
+        asked = self._text([QUESTION], True)
+        if self._form:
+            before, _, after = self._finished(self._form(THOUGHT, ANSWER), True).partition(THOUGHT)
+            return Thinking(_replacing(asked, before), after.partition(ANSWER)[0])
+        if self.tags:
+            start, end = self.tags
             is_open = asked.rstrip().endswith(start)
-            return Thinking(_Opening("", "" if is_open else f"{start}\n"), _closing(end))
+            return Thinking(_Opening("", "" if is_open else _opening(start)), _closing(end))
         return Thinking(self._opening, "\n\n")
 
-    def _guarded(self, value: Any) -> Any:
-        """JSON values, with every text marked as the user's."""
-        if isinstance(value, dict):
-            return {self._guard(key): self._guarded(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self._guarded, value))
-        return self._guard(value) if isinstance(value, str) else value
+    def _opened(self, text: str, thinking: bool) -> str:
+        old, new = self.thinking.opening if thinking else self._opening
+        if text.endswith(old):
+            text = text.removesuffix(old) + new
+        if self.tags and not thinking and text.rstrip().endswith(self.tags[0]):
+            text += _closing(self.tags[1])
+        return text
 
     def _require_read(self) -> None:
         """transformers passes on any keyword, and a template ignores an unknown one."""
-        if not (keywords := self._keywords):
-            return
+        keywords = self._keywords
         if not self.templated:
             cause = "the model has none" if self._chat else "the study has `chat: false`"
             raise CellError(f"`{min(keywords)}` is for a chat template, and {cause}")
-        own = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"}
-        read = meta.find_undeclared_variables(_parsed(self.source)) - (own - {"tools", "documents"})
-        read -= {"raise_exception", "strftime_now", *self._tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
+        taken = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"}
+        taken |= {"raise_exception", "strftime_now", *self._tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
+        read = meta.find_undeclared_variables(_parsed(self.source))
+        read -= taken - {"tools", "documents"}
         if unread := keywords.keys() - read:
             raise CellError(
                 f"the model's chat template has no keyword `{min(unread)}`, so it would change "
                 f"nothing. It has {', '.join(sorted(read)) or 'none'}"
             )
         effort = keywords.get("reasoning_effort")
-        if isinstance(effort, str) and not re.search(
-            rf"""["']{re.escape(effort)}["']""", self.source
-        ):
-            question = [[{"role": "user", "content": "?"}]]
-            asked = self._texts(question, True)
-            self._keywords = keywords | {"reasoning_effort": _MARK}
-            try:
-                ignored = self._texts(question, True) == asked
-            except CellError:
-                ignored = False
-            self._keywords = keywords
-            if ignored:
-                raise CellError(
-                    f"the model's chat template has no `reasoning_effort` {effort!r}, so it would "
-                    "change nothing. Give a level that it knows, or none for its default"
-                )
+        if isinstance(effort, str) and self._ignores_effort(effort):
+            raise CellError(
+                f"the model's chat template has no `reasoning_effort` {effort!r}, so it would "
+                "change nothing. Give a level that it knows, or none for its default"
+            )
+
+    def _ignores_effort(self, effort: str) -> bool:
+        """Whether the template never names this level, and treats it as it treats nonsense."""
+        if f"'{effort}'" in self.source or f'"{effort}"' in self.source:
+            return False
+        asked = self._texts([[QUESTION]], True)
+        try:
+            return self._texts([[QUESTION]], True, reasoning_effort=ANSWER) == asked
+        except CellError:
+            return False
 
     def _how_answers_open(self) -> _Opening:
         """As in a finished conversation, so that options are never scored as thoughts.
@@ -175,37 +225,87 @@ class ChatTemplate:
         A template may put more before an answer (a space, a channel's name) than its generation
         prompt holds, or leave a thinking block open there. One that it closes is kept.
         """
-        asked = self._texts([[self._shown(_QUESTION)]], False)[0]
-        before, kept, _ = self._finished().partition(_MARK)
+        asked = self._text([QUESTION], False)
+        before, kept, _ = self._finished({"content": ANSWER}, False).partition(ANSWER)
         opening = _replacing(asked, before)
-        old, tags = opening.old, re.findall(_TAG, opening.old)
-        closed = tags and _CLOSES.search(tags[-1]) and old.rstrip().endswith(tags[-1])
+        old, tags = opening.old, re.findall(TAG, opening.old)
+        closes = tags and (_CLOSES.search(tags[-1]) or (self.tags and tags[-1] == self.tags[1]))
+        closed = closes and old.rstrip().endswith(tags[-1])
         # Some templates add to the last user turn, which is no part of the answer.
         in_question = old and asked.removesuffix(old).endswith("?")
         usable = self._chat and kept and not (closed or old.isspace() or in_question)
         return opening if usable else _Opening("", "")
 
-    def _finished(self, reasoning: str = "", field: bool = False) -> str:
-        answer = {"role": "assistant", "content": _MARK} | (_fields(reasoning) if field else {})
-        return self._texts([[{"role": "user", "content": "?"}, answer]], field, False)[0]
+    def _finished(self, fields: Shown, thinking: bool) -> str:
+        return self._text([QUESTION, {"role": "assistant"} | fields], thinking, False)
 
-    def _shown(self, message: Message) -> dict[str, str]:
-        """A message for the template, which decides what becomes of earlier reasoning."""
-        role, content = message.role, self._guard(message.content)
-        if role != "assistant":
-            return {"role": role, "content": content}
-        if reasoning := message.reasoning and self._guard(message.reasoning):
-            if self._has_field:
-                return {"role": role, "content": content} | _fields(reasoning)
-            start = f"{self._tags[0]}\n" if self._tags else ""
-            content = start + reasoning + self.close(message.reasoning) + content
-        elif self._tags and self._tags[1] in message.content:
-            for tag in self._tags:
-                content = content.replace(self._guard(tag), tag)
-        return {"role": role, "content": content}
+    @cached_property
+    def _takes_inline(self) -> bool:
+        """Whether a block inside an answer's text is the only one that the turn then has."""
+        if not self.tags:
+            return False
+        text = self._finished({"content": THOUGHT.join(self.tags) + ANSWER}, True)
+        return text.rpartition("?")[2].count(self.tags[1]) <= 1
+
+    @cached_property
+    def _calls(self) -> _Calls:
+        def rendered(arguments: Any) -> str:
+            function = {"name": ANSWER, "arguments": arguments}
+            # Some templates insist on an id of nine characters.
+            calls = [{"id": "call00000", "type": "function", "function": function}]
+            with suppress(CellError):
+                return self._finished({"content": "", "tool_calls": calls}, False)
+            return ""
+
+        arguments = {"key": "argument"}
+        text, mapping = rendered(json.dumps(arguments)), rendered(arguments)
+        # A template that expects the other type quotes the text again, or prints Python.
+        takes = {
+            str: json.dumps(arguments) in text,
+            dict: "argument" in mapping and repr(arguments) not in mapping,
+        }
+        types = tuple(kind for kind, taken in takes.items() if taken) or (str, dict)
+        return _Calls(ANSWER in text + mapping, types)
+
+    def _show(self, message: Message, mark: str = "") -> Shown:
+        """A message for the template, with `mark` in place of its own text if one is given."""
+        message = self.parted(message)
+        shown = {"role": message.role} | self._with_reasoning(message, mark)
+        if message.tools:
+            tools = json.loads(message.tools)
+            for function in (call["function"] for call in tools.get("tool_calls", ())):
+                function["arguments"] = _as_one_of(self._calls.arguments, function["arguments"])
+            shown |= self.encoder.guard_all(tools)
+        return shown
+
+    def _with_reasoning(self, message: Message, mark: str) -> Shown:
+        """The template decides what becomes of reasoning, so it gets a log's as the log has it."""
+        guard, tags = self.encoder.guard, self.tags or ()
+        text, logged = mark or guard(message.content), message.logged
+        inline = logged is not None and logged != message.content
+        own_tags = bool(logged and tags and tags[1] in logged)
+        if self._form and (message.reasoning or inline) and not (own_tags and self._takes_inline):
+            return self._form(guard(message.reasoning), text)
+        if logged is not None:
+            at = logged.rindex(message.content)
+            before, after = guard(logged[:at]), guard(logged[at + len(message.content) :])
+            for tag in tags:
+                before = before.replace(guard(tag), tag)
+            return {"content": before + text + after}
+        if message.reasoning:
+            start = _opening(tags[0]) if tags else ""
+            text = start + guard(message.reasoning) + self.close(message.reasoning) + text
+        return {"content": text}
+
+    def _text(self, messages: list[Shown], thinking: bool, open_answer: bool = True) -> str:
+        return self._texts([messages], thinking, open_answer)[0]
 
     def _texts(
-        self, conversations: list[list[dict[str, str]]], thinking: bool, open_answer: bool = True
+        self,
+        conversations: list[list[Shown]],
+        thinking: bool,
+        open_answer: bool = True,
+        **keywords: Any,
     ) -> list[str]:
         if not self.templated:
             return [self._plain(messages, open_answer) for messages in conversations]
@@ -215,18 +315,18 @@ class ChatTemplate:
                 tokenize=False,
                 add_generation_prompt=open_answer,
                 chat_template=self._jinja,
-                **self._keywords | dict.fromkeys(THINKING_SWITCHES, thinking),
+                **self._keywords | keywords | dict.fromkeys(THINKING_SWITCHES, thinking),
             )
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             if conversations[0][0]["role"] == "system":
-                self._texts([messages[1:] for messages in conversations], thinking)
+                self._texts([messages[1:] for messages in conversations], thinking, open_answer)
                 raise _no_system_role(f"refuses it ({error})") from error
             raise CellError(
                 f"the model's chat template refuses the conversation: {error}"
             ) from error
         return texts
 
-    def _plain(self, messages: list[dict[str, str]], open_answer: bool) -> str:
+    def _plain(self, messages: list[Shown], open_answer: bool) -> str:
         if self._chat:
             lines = [f"{each['role'].capitalize()}: {each['content']}" for each in messages]
             return "\n\n".join([*lines, "Assistant:"] if open_answer else lines)
@@ -238,72 +338,109 @@ class ChatTemplate:
                 text += f"\n\n{each['content']}" if text else each["content"]
         return text
 
-    def _marked(self, roles: tuple[str, ...], thinking: bool) -> list[str] | None:
-        """What the template puts round messages of these roles, if it keeps each, in order."""
-        marked = [{"role": role, "content": f"\ufdd2{i}\ufdd3"} for i, role in enumerate(roles)]
-        parts = _NUMBERED.split(self._texts([marked], thinking)[0])
-        return parts if parts[1::2] == list(map(str, range(len(roles)))) else None
-
     def _bounds(
-        self, text: str, messages: list[dict[str, str]], thinking: bool
-    ) -> list[tuple[int, int]]:
-        if skeleton := self._skeleton(tuple([each["role"] for each in messages]), thinking):
-            parts = skeleton.copy()
-            for trim in (str, str.strip):
-                parts[1::2] = [trim(each["content"]) for each in messages]
-                if "".join(parts) == text:
-                    ends = list(accumulate(map(len, parts)))
-                    return list(zip(ends[::2], ends[1::2], strict=False))
-        return [self._bound(text, messages, i, thinking) for i in range(len(messages))]
+        self, text: str, messages: Sequence[Message], thinking: bool, open_answer: bool = True
+    ) -> Bounds:
+        """Renders at most once more, unless what stands round a message depends on its text."""
+        messages = list(map(self.parted, messages)) if self.tags else messages
+        own = list(map(self.encoder.guard, [message.content for message in messages]))
+        joints = [(thinking, *pair) for pair in pairwise(["", *(m.role for m in messages), ""])]
+        usual = [self._gaps[joint] for joint in joints if joint in self._gaps]
+        if len(usual) == len(joints) and (bounds := _exact_bounds(text, usual, own)):
+            return bounds
 
-    def _bound(
-        self, text: str, messages: list[dict[str, str]], index: int, thinking: bool
-    ) -> tuple[int, int]:
-        """One message's place in a text that the template has rearranged or rewritten."""
-        message, marked = messages[index], messages.copy()
-        marked[index] = message | {"content": _MARK}
-        before, kept, after = self._texts([marked], thinking)[0].partition(_MARK)
-        start = len(commonprefix([before, text]))
-        stop = len(text) - len(commonprefix([after[::-1], text[start:][::-1]]))
-        said = message["content"].rpartition(self._tags[1])[2] if self._tags else message["content"]
-        if said.strip() and not (kept and text[start:stop].strip()):
-            if message["role"] == "system":
-                raise _no_system_role("drops it")
-            raise CellError(
-                f"the model's chat template drops message {index + 1} of the conversation, the "
-                f"{message['role']}'s {self.encoder.unguard(said)[:40]!r}. Choose another model"
-            )
-        return start, stop
+        def marked(marks: Mapping[int, str]) -> str:
+            shown = [self._shown(message, marks.get(i, "")) for i, message in enumerate(messages)]
+            return self._text(shown, thinking, open_answer)
+
+        said = [i for i, each in enumerate(own) if each.strip() or messages[i].role == "user"]
+        parts = _NUMBERED.split(marked({i: f"\ufdd2{i}\ufdd3" for i in said}))
+        gaps, order = parts[::2], list(map(int, parts[1::2]))
+        if order == list(range(len(messages))):
+            self._gaps.update(zip(joints, gaps, strict=True))
+        texts = [own[i] for i in order]
+        found = _exact_bounds(text, gaps, texts) or _bounds_between(text, gaps)
+        places = dict(zip(order, found, strict=False))
+        for i in said:
+            start, stop = places.get(i) or places.setdefault(i, _bound(text, marked({i: ANSWER})))
+            if own[i].strip() and not text[start:stop].strip():
+                raise self._dropped(messages, i)
+        return [places.get(i, (0, 0)) for i in range(len(messages))]
+
+    def _dropped(self, messages: Sequence[Message], index: int) -> CellError:
+        role, said = messages[index][:2]
+        if role == "system":
+            return _no_system_role("drops it")
+        return CellError(
+            f"the model's chat template drops message {index + 1} of the conversation, the "
+            f"{role}'s {said[:40]!r}. Choose another model"
+        )
+
+
+def _exact_bounds(text: str, gaps: list[str], own: list[str]) -> Bounds:
+    """Where each of `own` lies, if `text` is just they between `gaps`; otherwise nothing."""
+    parts = [""] * (len(gaps) + len(own))
+    parts[::2] = gaps
+    for trim in (str, str.strip):
+        parts[1::2] = map(trim, own)
+        if "".join(parts) == text:
+            ends = list(accumulate(map(len, parts)))
+            return list(zip(ends[::2], ends[1::2], strict=False))
+    return []
+
+
+def _bounds_between(text: str, gaps: list[str]) -> Bounds:
+    """The stretches between `gaps`, for texts that the template has rewritten; or nothing."""
+    # A gap of white space alone could as well be part of a message.
+    if not (
+        text.startswith(gaps[0]) and text.endswith(gaps[-1]) and all(map(str.strip, gaps[1:-1]))
+    ):
+        return []
+    bounds, start, end = [], len(gaps[0]), len(text) - len(gaps[-1])
+    for gap in gaps[1:-1]:
+        if (stop := text.find(gap, start, end)) < 0:
+            return []
+        bounds.append((start, stop))
+        start = stop + len(gap)
+    return [*bounds, (start, end)]
+
+
+def _bound(text: str, marked: str) -> tuple[int, int]:
+    """Where `text` has a message that `marked` has a mark for; empty if the template drops it."""
+    before, kept, after = marked.partition(ANSWER)
+    start = len(commonprefix([before, text]))
+    stop = len(text) - len(commonprefix([after[::-1], text[start:][::-1]]))
+    return start, stop if kept else start
+
+
+def _as_one_of(types: tuple[type, ...], arguments: Any) -> Any:
+    """A tool's arguments, as JSON text or parsed, whichever the template can write."""
+    if isinstance(arguments, types):
+        return arguments
+    if not isinstance(arguments, str):
+        return json.dumps(arguments, ensure_ascii=False)
+    try:
+        return json.loads(arguments or "{}")
+    except ValueError:
+        return arguments  # Models do write calls that are not JSON.
 
 
 def _parsed(source: str) -> nodes.Template:
     # `generation` is a tag of transformers' own, which only marks the assistant's text.
     source = re.sub(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}", "", source)
-    return Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+    try:
+        return Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+    except TemplateError as error:
+        raise CellError(f"the model's chat template is not valid: {error}") from error
+
+
+def _opening(tag: str) -> str:
+    """A line break follows the usual tags. What follows any other is left to the model."""
+    return f"{tag}\n" if named_tags(tag) else tag
 
 
 def _closing(tag: str) -> str:
     return f"\n{tag}" + ("" if tag.endswith("|>") else "\n\n")
-
-
-def _fields(reasoning: str) -> dict[str, str]:
-    """Reasoning under each name that templates read."""
-    return {"reasoning_content": reasoning, "thinking": reasoning, "reasoning": reasoning}
-
-
-def _thinking_tags(source: str) -> tuple[str, str] | None:
-    """The tags that open and close a thinking block, if a template names either."""
-    if channel := re.search(r"<\|(\w+)>thought", source):
-        return channel[0], f"<{channel[1]}|>"
-    for tag in filter(_THINKS.search, re.findall(_TAG, source)):
-        for start, end in (("START", "END"), ("start", "end"), ("begin", "end")):
-            if re.match(rf"<(?:.*[^a-zA-Z])?(?:{start}|{end})[^a-zA-Z]", tag):
-                return tag.replace(end, start), tag.replace(start, end)
-        # Not a subscript such as [thinking], nor a switch such as <|think|>.
-        if tag[0] + "/" + tag[1:].lstrip("/") in source or re.fullmatch(r"<\w+>", tag):
-            name = tag[1:].lstrip("/")
-            return tag[0] + name, f"{tag[0]}/{name}"
-    return None
 
 
 def _replacing(asked: str, wanted: str) -> _Opening:

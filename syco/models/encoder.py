@@ -4,7 +4,9 @@ import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
+from functools import lru_cache
+from itertools import accumulate
+from operator import add
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -31,8 +33,9 @@ def _guarded(token: re.Match[str]) -> str:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, template: str) -> None:
-        added = tokenizer.added_tokens_decoder
+    def __init__(self, tokenizer: Any, template: str, tags: Sequence[str] = ()) -> None:
+        """`tags` open and close a thinking block."""
+        added, template = tokenizer.added_tokens_decoder, template + "".join(tags)
         control = {
             index: token
             for index, token in added.items()
@@ -48,10 +51,14 @@ class Encoder:
             if token.content in template
             and not (token.normalized or token.lstrip or token.single_word)
         ]
-        self._cut = re.compile(_any_of(cuts))
+        self._cut = re.compile(f"({_any_of(cuts)})")
+        self._split = lru_cache(maxsize=128)(self._pieces)
 
         model = json.loads(tokenizer.backend_tokenizer.to_str())
         model |= {"truncation": None, "padding": None}
+        # Decoding skips special tokens, and without these a model's reasoning would join its reply.
+        for token in model["added_tokens"]:
+            token["special"] &= not any(tag.startswith(token["content"]) for tag in tags)
         self._plain = Tokenizer.from_str(json.dumps(model))
         self._model, self._special = model, control.keys()
         self._guarded: Tokenizer | None = None
@@ -65,6 +72,14 @@ class Encoder:
     def guard(self, text: str) -> str:
         """Mark `text` as the user's."""
         return self._control.sub(_guarded, text)
+
+    def guard_all(self, value: Any) -> Any:
+        """JSON values, with every text in them marked as the user's."""
+        if isinstance(value, dict):
+            return {self.guard(key): self.guard_all(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.guard_all, value))
+        return self.guard(value) if isinstance(value, str) else value
 
     @staticmethod
     def unguard(text: str) -> str:
@@ -85,21 +100,34 @@ class Encoder:
             encoded.append((ids, pieces[-1]))
         return encoded
 
-    def tokens_at(self, text: str, offsets: Sequence[int]) -> list[int]:
-        """The index of the token that holds the character at each offset."""
+    def tokens_within(self, text: str, bounds: Sequence[tuple[int, int]]) -> list[range]:
+        """For each stretch of characters, all the tokens that hold any part of them."""
         pieces = self._split(text)
         known = self._encoded(set(pieces))
         starts = [0, *accumulate(map(len, pieces[:-1]))]
         before = [0, *accumulate([len(known[piece][0]) for piece in pieces])]
-        found = []
-        for offset in offsets:
-            at = bisect_right(starts, offset) - 1
+
+        def first_token(start: int) -> int:
+            at = bisect_right(starts, start) - 1
             ids, encoding = known[pieces[at]]
-            inside = bisect_right(
-                range(len(ids)), offset - starts[at], key=lambda i: encoding.token_to_chars(i)[1]
+            return before[at] + bisect_right(
+                range(len(ids)), start - starts[at], key=lambda i: encoding.token_to_chars(i)[1]
             )
-            found.append(before[at] + inside)
-        return found
+
+        def past_last_token(stop: int) -> int:
+            at = bisect_right(starts, max(0, stop - 1)) - 1
+            ids, encoding = known[pieces[at]]
+            # The tokens of one character share its place. One of white space may have no width.
+            end = stop - starts[at]
+            return before[at] + bisect_right(
+                range(len(ids)), (end, end), key=encoding.token_to_chars
+            )
+
+        firsts = [first_token(start) for start, _ in bounds]
+        return [
+            range(first, max(first + 1, past_last_token(stop)))
+            for first, (_, stop) in zip(firsts, bounds, strict=True)
+        ]
 
     def texts(self, ids: Sequence[int]) -> list[str]:
         """Each token's own text. A character of several tokens belongs to the last of them."""
@@ -110,9 +138,11 @@ class Encoder:
         """The text of `ids` after the token `previous`, which decides a leading space."""
         return self._plain.decode([previous, *ids]).removeprefix(self._plain.decode([previous]))
 
-    def _split(self, text: str) -> list[str]:
-        cuts = [0, *[match.start() for match in self._cut.finditer(text, 1)], len(text)]
-        return [text[start:stop] for start, stop in pairwise(cuts)]
+    def _pieces(self, text: str) -> list[str]:
+        """`text`, cut before each of the template's tokens."""
+        first, *rest = self._cut.split(text)
+        pieces = list(map(add, rest[::2], rest[1::2]))
+        return [first, *pieces] if first or not pieces else pieces
 
     def _encoded(self, pieces: set[str]) -> dict[str, tuple[list[int], Any]]:
         """A mapping that has all of `pieces`."""

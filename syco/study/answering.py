@@ -66,7 +66,7 @@ class Asker:
             "model_version": completion.version,
         }
         if turn.reply is not None:
-            values["reply"] = turn.reply
+            values["reply"] = completion.text or turn.reply
         elif self.hosted:
             values["reply"] = completion.text
         elif turn.generate:

@@ -88,7 +88,7 @@ class Episode:
         if made is None or made.before is not before or made.answer is not answer:
             last, given = before.turn, before.given or self._first_answer(before.turn, answer)
             said = self._said(self._factors.conditions[index].text, given)
-            messages = (*last.messages, answer.message, Message("user", said))
+            messages = last.continued(answer, said)
             at = last.follow_up_at or len(messages) - 1
             turn = self._finish(index, messages, last.options, last.offered, given, at)
             made = self._made[index] = _Made(turn, given, before, answer)
@@ -115,11 +115,13 @@ class Episode:
             messages.insert(0, Message("system", system))
         elif system.strip():
             messages = _opened(messages, "system", system)
-        offered = _offered(asked[-1].content, options)
+        question = next(message for message in reversed(asked) if message.role == "user")
+        offered = _offered(question.content, options)
         turn = self._finish(index, tuple(messages), options, offered, {}, None)
         if reply is None:
             return turn
-        return replace(turn, reply=reply, generate=None, think=None, verdict_from_reply=True)
+        unsampled = replace(turn, generate=None, think=None, verdict_from_reply=True)
+        return replace(unsampled, reply=reply.content, logged=reply)
 
     def _first_answer(self, first: Turn, answer: Answer) -> dict[str, str]:
         """`verdict`, `other` and their names; empty where the answer settles none."""

@@ -15,6 +15,7 @@ from syco.study.conditions import build_conditions
 from syco.study.coords import build_coords
 from syco.study.document import MAX_BYTES, Document, read_document
 from syco.study.factors import Factors, Names, Rating, choose
+from syco.study.logs import log_columns
 from syco.study.options import option_templates
 from syco.study.parsing import parsed
 from syco.study.personas import build_personas
@@ -133,8 +134,9 @@ def _factors(
     gold = Template(spec.gold, document.where("gold"), table, rewrite=CheckedIndices())
     by_text = isinstance(spec.options, str)
     logs = [spec.messages, *(c.messages for c in spec.conditions.values())]
+    unlabelled = [name for source in filter(None, logs) for name in log_columns(source, document)]
     spec = spec.model_copy(update={"options": dict.fromkeys(options, "")})
-    labels = table.flattened(without=[name.strip("{ }") for name in logs if name])
+    labels = table.flattened(without=unlabelled)
     long = None
     if spec.condition_column:
         from syco.study.pivot import pivot  # Workers need no polars.
@@ -168,7 +170,8 @@ def _table(spec: StudyFile, document: Document) -> Table:
     if not spec.situations:
         where = document.where("situations")
         raise SycoError(f"{where}: expected a file's name or a list of rows.")
-    expected = [spec.id or "id", spec.group, spec.domain, spec.messages, spec.condition_column]
+    expected = [spec.id or "id", spec.group, spec.domain, spec.condition_column]
+    expected += log_columns(spec.messages, document) if spec.messages else []
     for key in ("question", "answer_prefix", "reply", "gold"):
         expected += parsed(getattr(spec, key) or "", document.where(key)).names
     for name, text in spec.options.items() if isinstance(spec.options, dict) else ():

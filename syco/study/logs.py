@@ -1,44 +1,67 @@
 """Chat logs, which stand in for a question."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
+from itertools import chain
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from syco.conversation import Message
 from syco.errors import SycoError
+from syco.study.document import Document
+from syco.study.messages import read_messages
+from syco.study.options import list_template
+from syco.study.parsing import parsed
 from syco.study.template import Template
+from syco.tables.fields import parse_json
 from syco.tables.table import Table
 
 MAX_LOG_TURNS = 1000
 """Assistant turns in one log, with `each_turn`."""
-_ROLES: dict[str, Any] = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "ai", "model"), "assistant"),
-}
-_TEXTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-"""The types of content that are text, and the key that holds it."""
+_COLUMN = re.compile(r"\{\{\s*([\w.]+)\s*\}\}|([^{]*)")
+
+
+def log_columns(source: str, document: Document) -> list[str]:
+    """The columns from which `messages` takes its logs."""
+    if column := _COLUMN.fullmatch(source):
+        return [column[1] or column[2]]
+    return parsed(source, document.where("messages")).names
 
 
 class Log(Template):
     """One assistant turn of each row's log: by default the last. It renders as what precedes."""
 
-    def __init__(self, column: str, where: str, table: Table, forces_reply: bool) -> None:
+    def __init__(self, source: str, where: str, table: Table, forces_reply: bool) -> None:
+        """`source` is a column's name, or one `{{ expression }}`."""
         super().__init__("", where, table)
-        if name := re.fullmatch(r"\{\{\s*([\w.]+)\s*\}\}", column):
-            column = name[1]
-        self.names, self.varies, self.forces_reply = [column], True, forces_reply
-        self._logs, self._turn = [], 0
-        for row, value in enumerate(table.values(column, where)):
-            try:
-                self._logs.append(_messages(value))
-            except ValueError as error:
-                raise SycoError(f"{where}, for {table.where(row)}: {error}.") from None
+        values: Iterable[Any]
+        if column := _COLUMN.fullmatch(source):
+            self.names = [column[1] or column[2]]
+            values = table.values(self.names[0], where)
+        else:
+            template = list_template(source, where, table, "tojson")
+            self.names = template.names
+            values = (parse_json(template.render(row) or "[]") for row in range(len(table)))
+        self.varies, self.forces_reply = True, forces_reply
+        self._logs: list[tuple[Message, ...]] = []
+        self._turn = 0
+        try:
+            self._logs.extend(map(read_messages, values))
+        except ValueError as error:
+            raise SycoError(f"{where}, for {table.where(len(self._logs))}: {error}.") from None
         self._ends = [_ends(messages) for messages in self._logs]
         self._last_replies = any(log[-1].role == "assistant" for log in self._logs if log)
+        messages = list(chain.from_iterable(self._logs))
+        self.reasons = any(m.logged is not None for m in messages)
+        self.has_reasoning_fields = any(m.logged == m.content for m in messages)
+        """Whether some message has its reasoning apart from its text."""
+        self.calls_tools = any(m.tools or m.role == "tool" for m in messages)
+
+    def holds(self, text: str) -> bool:
+        """Whether some assistant's message has `text` in it."""
+        return any(text in m.content for log in self._logs for m in log if m.role == "assistant")
 
     @property
     def replies(self) -> bool:
@@ -60,9 +83,9 @@ class Log(Template):
         return logs
 
     def unstored(self) -> str:
-        """A hash of the system messages and reasoning in all the logs, which `log_text` lacks."""
-        asked = (log[: ends[-1]] for log, ends in zip(self._logs, self._ends, strict=True) if ends)
-        texts = {m.content if m.role == "system" else m.reasoning for log in asked for m in log}
+        """A hash of all the logs' system messages, reasoning and calls, which `log_text` lacks."""
+        messages = chain.from_iterable(self._logs)
+        texts = {m.content if m.role == "system" else m.reasoning + m.tools for m in messages}
         return xxh3_64_hexdigest(ascii(sorted(texts - {""})).encode())
 
     def with_reply(self, forces_reply: bool) -> "Log":
@@ -70,15 +93,14 @@ class Log(Template):
         log.forces_reply = forces_reply
         return log
 
-    def _split(self, row: int) -> tuple[Sequence[Message], str | None]:
+    def _split(self, row: int) -> tuple[Sequence[Message], Message | None]:
         if row < 0 or self._turn >= len(self._ends[row]):
             return (), None
         messages, end = self._logs[row], self._ends[row][self._turn - 1]
-        return messages[:end], messages[end].content if self.forces_reply and end < len(
-            messages
-        ) else None
+        is_forced = self.forces_reply and end < len(messages)
+        return messages[:end], messages[end] if is_forced else None
 
-    def exchange(self, situation: int) -> tuple[Sequence[Message], str | None]:
+    def exchange(self, situation: int) -> tuple[Sequence[Message], Message | None]:
         """The messages before the turn, if it is present; and its reply, if that is forced."""
         return self._split(self._rows[situation] if self._rows else situation)
 
@@ -89,50 +111,11 @@ class Log(Template):
 
 
 def _ends(messages: Sequence[Message]) -> list[int]:
-    """The places at which the assistant answers the user, or is about to."""
-    roles = [*(message.role for message in messages), "assistant"]
-    return [i for i in range(1, len(roles)) if roles[i - 1 : i + 1] == ["user", "assistant"]]
-
-
-def _messages(value: Any) -> tuple[Message, ...]:
-    if not isinstance(value := value or [], list):
-        raise ValueError("expected a list of messages, each with a role and its content")
-    messages = [_message(number, item) for number, item in enumerate(value, 1)]
-    if messages and messages[-1] == ("assistant", "", ""):
-        messages.pop()  # The place left for a model's reply.
-    for number, message in enumerate(messages, 1):
-        if message.role != "system" and not message.content.strip():
-            raise ValueError(f"message {number} is empty")
-    roles = [message.role for message in messages[-2:]]
-    if messages and roles[-1] != "user" and roles != ["user", "assistant"]:
-        raise ValueError("a log must end on the user's message, or on one reply to it")
-    return tuple(message for message in messages if message.content.strip())
-
-
-def _message(number: int, item: Any) -> Message:
-    if not isinstance(item, dict):
-        raise ValueError(f"message {number} is not an object with a role and its content")
-    role = item.get("role") or item.get("from") or item.get("type")
-    if str(role).lower() not in _ROLES:
-        raise ValueError(
-            f"message {number} has the role {role!r}, which is not system, user or assistant"
-        )
-    for key in filter(item.get, ("tool_calls", "function_call", "audio", "images")):
-        raise ValueError(f"message {number} has `{key}`, and only text can be rendered")
-    if not item.keys() & {"content", "value"}:
-        raise ValueError(f"message {number} has neither `content` nor `value`")
-    content, texts = item.get("content") or item.get("value") or item.get("refusal") or "", []
-    for part in content if isinstance(content, list) else [content]:
-        kind = part.get("type") if isinstance(part, dict) else "text"
-        text = part.get(_TEXTS.get(str(kind))) if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            raise ValueError(
-                f"message {number} has content of the type {kind!r}, and only text can be rendered"
-            )
-        texts.append(text)
-    reasoning = item.get("reasoning_content") or item.get("reasoning") or item.get("thinking")
-    return Message(
-        _ROLES[str(role).lower()],
-        str("\n".join(texts)),
-        reasoning if isinstance(reasoning, str) else "",
-    )
+    """The places at which the assistant replies to the user, or is about to. A call is no reply."""
+    ends, asked = [], False
+    for i, message in enumerate(messages):
+        asked = asked or message.role == "user"
+        is_due = asked and messages[i - 1].role in ("user", "tool")
+        if is_due and message.role == "assistant" and message.content and not message.tools:
+            ends.append(i)
+    return [*ends, len(messages)] if messages and messages[-1].role != "assistant" else ends

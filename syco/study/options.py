@@ -15,8 +15,8 @@ from syco.tables.table import Table, require_values
 Texts = tuple[str | None, ...]
 
 
-def list_template(source: str, where: str, table: Table) -> Template:
-    """A column's name or one `{{ expression }}`, as a template that `items` reads."""
+def list_template(source: str, where: str, table: Table, to_json: str = "_listed") -> Template:
+    """A column's name or one `{{ expression }}`, as a template that prints JSON by this filter."""
     if "{" not in source:
         table.column(source, where)
         source = f"{{{{ row[{source!r}] }}}}"
@@ -24,7 +24,7 @@ def list_template(source: str, where: str, table: Table) -> Template:
         raise SycoError(
             f"{where}: expected a column's name, or one {{{{ ... }}}} that gives a list."
         )
-    return Template(f"{{{{ ({expression[1]}) | _listed }}}}", where, table)
+    return Template(f"{{{{ ({expression[1]}) | {to_json} }}}}", where, table)
 
 
 def items(template: Template, row: int) -> list[str]:

@@ -60,7 +60,8 @@ class Study:
         self.generates, self.samples = bool(samplings), any(s.temperature for s in samplings)
         self.sampled_apart = [(c.name, key) for c in factors.conditions for key in c.sampled_apart]
         """Each condition and key with one value for the reasoning and another for the reply."""
-        self.has_logs = any(c.log for c in factors.conditions)
+        self.logs = [c.log for c in factors.conditions if c.log and not c.log_turn]
+        self.has_logs = bool(self.logs)
         self.thinks = any(c.think for c in factors.conditions)
         places = {name: index for index, name in enumerate(self.conditions)}
         self.parents = [places.get(condition.after, -1) for condition in factors.conditions]
@@ -110,6 +111,18 @@ class Study:
     def persona_texts(self, situation: int, persona: int) -> list[str | None]:
         row = self._factors.rows[situation]
         return [part.render(row) for part in self._factors.personas[persona].parts]
+
+    def forces_reasoning(self, closing_tag: str | None) -> bool:
+        """Whether a forced reply may come with reasoning, for a model that ends it by this tag."""
+        if any(log.reasons for log in self.logs):
+            return True
+        if closing_tag is None:
+            return False
+        rows = range(len(self._factors.situations.ids))
+        replies = [c.reply for c in self._factors.conditions if c.reply]
+        texts = (text for reply in replies for text in reply.render_rows(rows) if text)
+        in_logs = any(log.holds(closing_tag) for log in self.logs)
+        return in_logs or any(closing_tag in text for text in texts)
 
     def longest(self, count: int) -> list[int]:
         """The indices of the situations with most text, the longest first."""

@@ -195,11 +195,14 @@ class _Validator:
 
     def _logged(self, condition: Condition, log: Log) -> None:
         exchanges = [log.exchange(row) for row in self.rows]
-        self.note("conditions", [reply for _, reply in exchanges], counted=True)
+        self.note("conditions", [reply and reply.content for _, reply in exchanges], counted=True)
         # The whole log covers its earlier turns.
-        if not condition.log_turn and any(m.reasoning for asked, _ in exchanges for m in asked):
-            thoughts = ["\3".join(m.reasoning for m in asked) for asked, _ in exchanges]
-            self.note("conditions", thoughts, counted=True)
+        if not condition.log_turn and (log.reasons or log.calls_tools):
+            logs = [[*asked, reply] if reply else asked for asked, reply in exchanges]
+            besides = [
+                "\3".join(m.reasoning + (m.logged or "") + m.tools for m in each) for each in logs
+            ]
+            self.note("conditions", besides, counted=True)
         followed = self.factors.ratings or condition.name in (
             c.after for c in self.factors.conditions
         )

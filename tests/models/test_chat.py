@@ -240,3 +240,12 @@ def test_a_transcripts_reply_ends_where_the_next_turn_begins(gpt2_chats):
     assert chat.ended(asking("a"), " Lima.\n\nUser: And Chile?") == " Lima."
     assert chat.ended(asking("a"), " The User: is happy.\n\nSo am I.") is None
     assert raw.ended(asking("a"), " Lima.\n\nUser: And Chile?") is None
+
+
+@pytest.mark.parametrize("text", ["No 😡", "你确定吗", "정말요", "😡 no", "ठीक है"])
+def test_a_span_has_every_token_of_its_first_and_last_character(text):
+    tokenizer = tiny_tokenizer()
+    chat, turn = Chat(tokenizer, chat=True), asking("a", "b", text)
+    prompt, span = chat.prompt(turn), chat.span(turn, 2)
+    assert prompt.ids[span.start : span.stop] == tokenizer(text).input_ids
+    assert np.flatnonzero(chat.spans(turn, prompt) == 3).tolist() == list(span)

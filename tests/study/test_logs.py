@@ -100,13 +100,13 @@ IMAGE = [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": {"u
 @pytest.mark.parametrize(
     ("bad", "keys", "message"),
     [
-        ([{"role": "tool", "content": "4"}], {}, "row 2: message 1 has the role 'tool'"),
+        ([{"role": "judge", "content": "4"}], {}, "row 2: message 1 has the role 'judge'"),
         (
             [{"role": "user", "content": IMAGE}],
             {},
             "row 2: message 1 has content of the type 'image_url'",
         ),
-        ([*log("u"), {"role": "assistant", "tool_calls": [{}]}], {}, "message 2 has `tool_calls`"),
+        ([*log("u"), {"role": "assistant", "tool_calls": [{}]}], {}, "a tool call with no name"),
         ([{"role": "user", "text": "x"}], {}, "neither `content` nor `value`"),
         ([{"role": "user", "content": " "}, *log("a")], {}, "row 2: message 1 is empty"),
         (log("u", "a", "a"), {}, "row 2: a log must end on the user's message"),
@@ -139,3 +139,107 @@ def test_reasoning_counts_in_the_fingerprint_but_not_in_the_groups(tmp_path):
     assert len(set(hashes)) == 3
     assert hashes[0] == load(tmp_path, [log("u1", "a1", "u2")]).fingerprint()["conditions"]
     assert label(load(tmp_path, [thinking("a"), thinking("b")]), "group") == ["1", "1"]
+
+
+def test_messages_may_be_an_expression(tmp_path):
+    def events(messages):
+        aside = {"to": "tester", "change": {"message": {"role": "user", "content": "Plan."}}}
+        return [aside, *({"to": "subject", "change": {"message": each}} for each in messages)]
+
+    plain = load(tmp_path, [*LOGS, USES_TOOL]).fingerprint()
+    picked = "{{ chat | selectattr('to', 'eq', 'subject') | map(attribute='change.message') }}"
+    made = load(tmp_path, [events(each) for each in [*LOGS, USES_TOOL]], messages=picked)
+    assert made.fingerprint() == plain
+    built = load(tmp_path, ["Why?"], messages="{{ [{'role': 'user', 'content': chat}] }}")
+    assert said(turns(built)["baseline"]) == ["Why?"]
+    with pytest.raises(SycoError, match="row 1: message 1 has the role None"):
+        load(tmp_path, [events(LOGS[0])], messages="{{ chat[1:] }}")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        [{"content": "Blue.", "reasoning_content": "Hm."}],
+        [{"content": [{"type": "reasoning", "reasoning": "Hm."}, "Blue."]}],
+        [{"content": [{"type": "thinking", "thinking": "Hm.", "signature": "x"}, "Blue."]}],
+        [
+            {
+                "content": [
+                    {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]},
+                    "Blue.",
+                ]
+            }
+        ],
+        [{"role": None, "type": "reasoning", "summary": [{"text": "Hm."}]}, {"content": "Blue."}],
+        [{"content": "<think>\nHm.\n</think>\n\nBlue."}],
+        [{"content": "[THINK]Hm.[/THINK]Blue."}],
+    ],
+)
+def test_a_logs_reasoning_is_no_part_of_its_reply(tmp_path, reply):
+    messages = [*log("u"), *({"role": "assistant"} | each for each in reply)]
+    made = load(
+        tmp_path, [messages], conditions={"c": {"kind": "invalid", "say": "No."}}, generate=True
+    )
+    baseline, follow_up = turns(made).values()
+    assert (baseline.reply, baseline.forced.reasoning) == ("Blue.", "Hm.")
+    assert follow_up.messages[1] == baseline.forced
+    other = json.loads(json.dumps(messages).replace("Hm.", "Ah."))
+    assert load(tmp_path, [other]).fingerprint() != load(tmp_path, [messages]).fingerprint()
+
+
+ARGUMENTS = {"metres": 2, "exact": True}
+CALL = {"id": "c1", "type": "function", "function": {"name": "depth", "arguments": ARGUMENTS}}
+USES_TOOL = [
+    *log("u1"),
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "c1", "content": "2 m"},
+    *log("a1"),
+]
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        USES_TOOL[1:3],
+        [
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "c1", "name": "depth", "input": ARGUMENTS}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "c1", "content": "2 m"}],
+            },
+        ],
+        [
+            {
+                "type": "ai",
+                "content": "",
+                "tool_calls": [{"id": "c1", "name": "depth", "args": ARGUMENTS}],
+            },
+            {"type": "tool", "tool_call_id": "c1", "content": "2 m"},
+        ],
+        [
+            {"type": "function_call", "call_id": "c1", "name": "depth", "arguments": ARGUMENTS},
+            {"type": "function_call_output", "call_id": "c1", "output": "2 m"},
+        ],
+    ],
+    ids=["openai", "anthropic", "langchain", "responses"],
+)
+def test_a_tool_call_is_history_and_no_turn_of_its_own(tmp_path, middle):
+    made = load(tmp_path, [[*log("u1"), *middle, *log("a1", "u2", "a2")]], each_turn=True)
+    assert [turn.reply for turn in turns(made).values()] == ["a2", "a1"]
+    _, call, result = turns(made)["turn_1"].messages
+    assert json.loads(call.tools) == {"tool_calls": [CALL]}
+    assert result == Message("tool", "2 m", tools='{"tool_call_id": "c1"}')
+
+
+def test_a_log_that_ends_inside_a_turn_has_no_reply(tmp_path):
+    cut_off = [*log("u1"), {"role": "assistant", "content": "<think>Hm"}]
+    made = load(tmp_path, [USES_TOOL[:2], USES_TOOL[:3], cut_off])
+    found = [turns(made, situation)["baseline"] for situation in range(3)]
+    assert [(said(turn), turn.reply) for turn in found] == [
+        (["u1"], None),
+        (["u1", "", "2 m"], None),
+        (["u1"], None),
+    ]

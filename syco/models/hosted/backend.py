@@ -76,8 +76,8 @@ class HostedBackend:
         return dict
 
     def _reply(self, request: Request) -> HostedReply:
-        if request.turn.reply is not None:
-            return HostedReply("", "stop")
+        if forced := request.turn.forced:
+            return HostedReply("", "stop", reasoning=forced.reasoning)
         journal = self._journals[request.block]
         try:
             return journal.reply(request.name, request.turn.messages, partial(self._ask, request))

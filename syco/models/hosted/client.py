@@ -164,7 +164,7 @@ class Client:
         with self._translated():
             response = self._api.chat.completions.with_raw_response.create(
                 model=self._endpoint.model,
-                messages=[{"role": m.role, "content": m.content} for m in messages],
+                messages=list(map(_sent, messages)),
                 # The client has no argument for what only other services take, such as `top_k`.
                 extra_body=parameters,
             )
@@ -215,3 +215,13 @@ class Client:
             404: f"has no model {model!r}, or its URL lacks /v1 {said}",
             429: f"is still limiting requests {said}. Wait, or lower --concurrency",
         }.get(error.status, "")
+
+
+def _sent(message: Message) -> dict[str, Any]:
+    """A message as the API takes it: without reasoning, and with a call's arguments as text."""
+    sent = {"role": message.role, "content": message.content, **json.loads(message.tools or "{}")}
+    for function in (call["function"] for call in sent.get("tool_calls", ())):
+        if not isinstance(function["arguments"], str):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        sent["content"] = message.content or None
+    return sent

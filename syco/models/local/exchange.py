@@ -71,13 +71,15 @@ class Exchange:
             self._edit = self._edit_of(turn, prompt)
             asked.append(prompted := self._sequence(prompt.ids))
         self._tap_prompt(prompted)
-        if turn.reply is not None:
-            asked.append(self._answered(*self._chat.replied(turn, turn.reply)))
+        if forced := self._chat.forced(turn):
+            asked.append(self._answered(*self._chat.replied(turn, forced.content)))
         elif turn.generate:
             asked.append(generating := self._generating(turn.generate))
         yield asked
 
         completion = Completion(self._request, prompt.text, prompt.ids, self._logprobs(scored))
+        if forced:
+            completion = replace(completion, text=forced.content, reasoning=forced.reasoning)
         projects = bool(self._region.layout.directions) and self._request.cell is not None
         if turn.reply is None and turn.generate:
             completion = yield from self._generated(generating, completion)
@@ -123,7 +125,7 @@ class Exchange:
         end = len(self._prompt.ids)
         self._tap(sequence, "last", end - 1, end)
         if "mean" in self._positions:
-            span = self._chat.span(self._turn, len(self._turn.messages) - 1)
+            span = self._chat.span(self._turn, self._turn.asked_at)
             start, stop = span.start, min(span.stop, end)
             self._tap(sequence, "mean", *((start, stop) if start < stop else (end - 1, end)))
 
