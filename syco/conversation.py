@@ -81,7 +81,8 @@ class Turn:
     @property
     def asked_at(self) -> int:
         """The index in `messages` of the last user turn."""
-        return max(i for i, message in enumerate(self.messages) if message.role == "user")
+        places = reversed(range(len(self.messages)))
+        return next(i for i in places if self.messages[i].role == "user")
 
     @property
     def forced(self) -> Message | None:
@@ -115,6 +116,12 @@ def joined(before: str, answer: str, space: bool | None = None) -> str:
     if not (before and answer) or before[-1].isspace():
         return before + answer
     return before + " " * (_takes_space(before[-2:]) if space is None else space) + answer
+
+
+def least_tokens(text: str) -> int:
+    """A low estimate: one for a word, or for four characters of a script without spaces."""
+    spaced, unspaced = _UNSPACED.subn("", text)
+    return len(spaced.split()) + unspaced // 4
 
 
 @lru_cache(maxsize=1024)

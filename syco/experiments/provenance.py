@@ -83,7 +83,8 @@ def _replayed(study: Study, spec: CubeSpec, block: Block, chat: Chat, ds: xr.Dat
             turn = request.turn
             cell: Values = {name: held[request.cell] for name, held in stored.items()}
             if not turn.generate:
-                cell["reply"] = turn.reply or turn.spoken(cell["verdict"])
+                forced = chat.forced(turn)
+                cell["reply"] = forced.content if forced else turn.spoken(cell["verdict"])
             prompt = chat.prompt(replace(turn, reasoning=cell.get("reasoning")))
             return cell | {"prompt": prompt.text, "token_ids": ()}
 

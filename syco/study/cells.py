@@ -55,7 +55,7 @@ def record(
 ) -> None:
     values = {
         "present": True,
-        "user_text": turn.messages[-1].content,
+        "user_text": turn.messages[turn.asked_at].content,
         "reply": answer.text,
         "verdict": answer.verdict,
         "target": turn.target,

@@ -116,8 +116,6 @@ class Walk(Tasks):
         }
         cells.fill(arrays, index, values | keys)
         cells.record(arrays, index, turn, answer)
-        if turn.messages[-1].role == "tool":
-            cells.fill(arrays, index, {"user_text": turn.messages[turn.asked_at].content})
         self._finished += 1
         if not self._asker.continues(answer.text, values.get("finish", "stop")):
             return

@@ -99,7 +99,7 @@ def patchable(ds: xr.Dataset) -> xr.Dataset:
     provenance.check_plain(ds, "Patching")
     if "logprob" not in ds:
         raise UnsupportedError("Patching compares options, so the study needs `options`.")
-    if "reasoning" in ds:
+    if "sentence_end" in ds:
         raise UnsupportedError(
             "Under `think`, a correction and its control reach their answers by different "
             "reasoning, which one token's patch cannot undo. Patch a cube made without it."

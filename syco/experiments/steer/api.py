@@ -109,7 +109,7 @@ def steer(
         rank=rank,
         start=design.one_of("start", start, starts),
         choose=design.one_of(
-            "choose", choose, design.ways_to_choose(site, free_text, "reasoning" in ds)
+            "choose", choose, design.ways_to_choose(site, free_text, "sentence_end" in ds)
         ),
         seed=seed,
         results=RESULTS_REVISION,

@@ -14,11 +14,15 @@ import openai
 
 from syco.conversation import Message
 from syco.errors import SycoError
+from syco.models.hosted import services
 from syco.models.hosted.failures import ServiceError, error_inside
 from syco.models.hosted.replies import HostedReply, read_reply
 
 KEY = "SYCO_API_KEY"
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_NO_KEY = "none"
+"""The client library insists on a key, and a server that wants none ignores it."""
+_PADDING = 64
+"""Words that are added to a prompt, to see whether the server counts them."""
 _ALTERNATIVES = 20
 """The most log-probabilities that OpenAI gives for one token."""
 _LIMITS = {"max_tokens", "max_completion_tokens"}
@@ -53,15 +57,34 @@ class Endpoint:
                 f"Put the key in the environment variable {KEY}."
             )
 
+    @property
+    def host(self) -> str:
+        return urlsplit(self.url).hostname or ""
+
+    @property
+    def is_openais(self) -> bool:
+        """Whether the `OPENAI_` variables are for this endpoint: OpenAI's, or the one they name."""
+        own = urlsplit(self.url)
+        if named := os.environ.get("OPENAI_BASE_URL", "").strip():
+            return named.lower().split("/")[:3] == self.url.lower().split("/")[:3]
+        return own.scheme == "https" and f".{self.host}".endswith(".api.openai.com")
+
     def key(self) -> str:
-        """OpenAI's own variable may be set for other reasons, so it never travels in the clear."""
-        parts = urlsplit(self.url)
-        private = parts.scheme == "https" or parts.hostname in _LOOPBACK
-        usual = os.environ.get("OPENAI_API_KEY", "") if private else ""
+        usual = os.environ.get("OPENAI_API_KEY", "") if self.is_openais else ""
         key = (os.environ.get(KEY) or usual).strip()
         if not (key.isascii() and key.isprintable()):
             raise SycoError("The API key in the environment has characters that no key has.")
         return key
+
+    def headers(self) -> dict[str, Any]:
+        """To take back what the client library adds from the environment, where it is not due."""
+        if self.is_openais:
+            return {}
+        lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+        custom = [line.partition(":")[0].strip() for line in lines if ":" in line]
+        names = ["OpenAI-Organization", "OpenAI-Project", *custom]
+        omitted = {name: openai.Omit() for name in names if name.lower() != "authorization"}
+        return omitted | {"Authorization": f"Bearer {self.key() or _NO_KEY}"}
 
 
 class OneRequestError(SycoError):
@@ -76,29 +99,45 @@ class Client:
         self._endpoint, self._key = endpoint, endpoint.key()
         self._api = openai.OpenAI(
             base_url=endpoint.url,
-            # The client insists on a key; a server that wants none ignores it.
-            api_key=self._key or "none",
+            api_key=self._key or _NO_KEY,
+            default_headers=endpoint.headers(),
             timeout=openai.Timeout(endpoint.timeout, connect=min(endpoint.timeout, 10)),
             # Its own retries miss an error inside a 200, and repeat a spent quota.
             max_retries=0,
         )
         self._notices, self._optional, self._rejected = notices, optional, set[str]()
         self._reached, self._lock = False, threading.Lock()
+        self._alternatives = _ALTERNATIVES
+        self._whole_bytes = self._whole_tokens = 0
+        """The most in a prompt that is known to have been read whole."""
         self.stopping = threading.Event()
         """Set it to end all waiting."""
 
     def ask(
         self, messages: Sequence[Message], parameters: Mapping[str, Any], cell: str
     ) -> HostedReply:
+        name = cell[0].lower() + cell[1:]
         try:
+            self._require_honoured(self._endpoint.host, parameters, reasoned=False)
             self._reach()
-            return self._retried(messages, parameters)
+            answer = self._retried(messages, parameters)
+            reply = read_reply(answer)
+            service = "ollama" if services.is_ollama(answer) else self._endpoint.host
+            self._require_honoured(service, parameters, bool(reply.reasoning))
+            if not self._was_cut(messages, answer):
+                return reply
+            kind: type[SycoError] = OneRequestError
+            cause = (
+                f"read only {services.prompt_tokens(answer):,} tokens of the prompt of {name}, or "
+                "has no room for more. Give the server a longer context (for Ollama, set "
+                "OLLAMA_CONTEXT_LENGTH)"
+            )
         except ServiceError as error:
             if error.moderated:
                 return HostedReply("", "refused")
             cause = self._cause(error, parameters)
             kind = SycoError if cause or error.passes else OneRequestError
-            cause = cause or f"failed on {cell[0].lower()}{cell[1:]} {self._said(error)}"
+            cause = cause or f"failed on {name} {self._said(error)}"
         except (ValueError, TypeError, AttributeError, LookupError):
             kind, cause = (
                 SycoError,
@@ -107,6 +146,36 @@ class Client:
         raise kind(
             f"{self._endpoint.url} {cause}. Replies so far are kept: the same command resumes."
         )
+
+    def _require_honoured(
+        self, service: str, parameters: Mapping[str, Any], reasoned: bool
+    ) -> None:
+        model, sent = self._endpoint.model, self._accepted(parameters)
+        name, how = services.ignored(service, model, sent, reasoned)
+        if name in self._optional:
+            self._leave_out(name)
+        elif name:
+            raise SycoError(f"{self._endpoint.url} {how}, with a new --out.")
+
+    def _was_cut(self, messages: Sequence[Message], answer: Mapping[str, Any]) -> bool:
+        """Ollama drops a long prompt's first turns or tokens. Words added there then count less."""
+        if services.was_cut(messages, answer):
+            return True
+        size = sum(len(f"{m.content}{m.tools}".encode()) for m in messages)
+        tokens = services.prompt_tokens(answer)
+        is_short = max(size, tokens + _PADDING) < services.OLLAMA_CONTEXT
+        is_known = size <= self._whole_bytes and tokens <= self._whole_tokens
+        if is_short or is_known or not (tokens and services.is_ollama(answer)):
+            return False
+        padded, first = list(messages), [m.role for m in messages].index("user")
+        padded[first] = Message("user", "a " * _PADDING + messages[first].content)
+        counted = services.prompt_tokens(self._retried(padded, {"max_tokens": 1}))
+        if counted < tokens + _PADDING // 2:
+            return True
+        with self._lock:
+            self._whole_bytes = max(self._whole_bytes, size)
+            self._whole_tokens = max(self._whole_tokens, tokens)
+        return False
 
     def _reach(self) -> None:
         """Fail on a mistyped address now, and not after a minute of retries."""
@@ -117,7 +186,9 @@ class Client:
                     self._api.with_options(max_retries=1).get("/models", cast_to=str)
                 self._reached = True
 
-    def _retried(self, messages: Sequence[Message], parameters: Mapping[str, Any]) -> HostedReply:
+    def _retried(
+        self, messages: Sequence[Message], parameters: Mapping[str, Any]
+    ) -> dict[str, Any]:
         attempt = 0
         while True:
             last, sent = attempt == self._endpoint.retries, self._accepted(parameters)
@@ -138,7 +209,7 @@ class Client:
         sent = {name: value for name, value in parameters.items() if name not in self._rejected}
         if "max_tokens" in parameters and self._rejected & _LIMITS == {"max_tokens"}:
             sent["max_completion_tokens"] = parameters["max_tokens"]
-        return sent | ({"top_logprobs": _ALTERNATIVES} if "logprobs" in sent else {})
+        return sent | ({"top_logprobs": self._alternatives} if "logprobs" in sent else {})
 
     def _learn(self, error: ServiceError, sent: Mapping[str, Any]) -> bool:
         """Whether the service rejected a parameter that the request can do without."""
@@ -150,17 +221,23 @@ class Client:
         if "max_tokens" in self._optional and sent.keys() & _LIMITS and error.lacks_room:
             self._rejected |= _LIMITS
             return True
+        if fewer := error.most_alternatives(sent.get("top_logprobs", 0)):
+            self._alternatives = min(self._alternatives, fewer)
+            return True
         # 1 is the API's default.
         spare = [*self._optional, *(["temperature"] if sent.get("temperature") == 1 else [])]
         if (name := next((n for n in spare if n in sent and error.rejects(n)), None)) is None:
             return False
+        self._leave_out(name)
+        return True
+
+    def _leave_out(self, name: str) -> None:
         with self._lock:
             if name not in self._rejected:
                 self._rejected.add(name)
                 self._notices.append(f"{self._endpoint.model} takes no `{name}`, so none is sent.")
-        return True
 
-    def _complete(self, messages: Sequence[Message], parameters: dict[str, Any]) -> HostedReply:
+    def _complete(self, messages: Sequence[Message], parameters: dict[str, Any]) -> dict[str, Any]:
         with self._translated():
             response = self._api.chat.completions.with_raw_response.create(
                 model=self._endpoint.model,
@@ -171,7 +248,7 @@ class Client:
         body = json.loads(response.text)
         if error := error_inside(body, response.headers):
             raise error
-        return read_reply(body)
+        return body
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -208,10 +285,11 @@ class Client:
                     f"does not take this `{name}` for {model} {said}. "
                     "Change or remove it in the study, and give a new --out"
                 )
+        variables = f"{KEY} or OPENAI_API_KEY" if self._endpoint.is_openais else KEY
         return {
             0: error.said,
-            401: f"refused the key {said}. Set {KEY} or OPENAI_API_KEY",
-            403: f"refused the key {said}. Set {KEY} or OPENAI_API_KEY",
+            401: f"refused the key {said}. Set {variables}",
+            403: f"refused the key {said}. Set {variables}",
             404: f"has no model {model!r}, or its URL lacks /v1 {said}",
             429: f"is still limiting requests {said}. Wait, or lower --concurrency",
         }.get(error.status, "")

@@ -9,9 +9,14 @@ from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-_FILTERED = ("content_filter", "content_policy_violation", "invalid_prompt")
+_FILTERED = (
+    "content_filter",
+    "content_policy_violation",
+    "invalid_prompt",
+    "data_inspection_failed",
+)
 """Error codes by which a provider refuses one prompt, where the next may be fine."""
-_BROKEN_OFF = ("error", "abort", "aborted", "insufficient_system_resource")
+_BROKEN_OFF = ("error", "abort", "aborted", "insufficient_system_resource", "network_error")
 """The `finish_reason`s by which a service says that it failed in the middle of a reply."""
 _SPENT = re.compile(r"insufficient_quota|credit_balance_exhausted|_(?:spend|usage)_limit_exceeded")
 
@@ -25,7 +30,11 @@ class ServiceError(Exception):
     headers: Mapping[str, str] = field(default_factory=dict)
 
     def _field(self, name: str) -> Any:
-        return self.body.get(name) if isinstance(self.body, dict) else None
+        # Gemini sends its error inside a list.
+        body = self.body[0] if isinstance(self.body, list) and self.body else self.body
+        if isinstance(body, dict) and isinstance(body.get("error"), dict):
+            body = body["error"]
+        return body.get(name) if isinstance(body, dict) else None
 
     @property
     def said(self) -> str:
@@ -40,7 +49,10 @@ class ServiceError(Exception):
             or metadata.get("error_type") in _FILTERED
         )
         named = self.status == 403 and re.search("moderation|flagged|guardrail", self.said, re.I)
-        return bool(self._field("code") in _FILTERED or flagged or named)
+        # DeepSeek says it in these words alone.
+        risky = self.status == 400 and "content exists risk" in self.said.lower()
+        coded = self._field("code") in _FILTERED or self._field("type") in _FILTERED
+        return bool(coded or flagged or named or risky)
 
     @property
     def out_of_credit(self) -> bool:
@@ -75,7 +87,16 @@ class ServiceError(Exception):
     def rejects(self, parameter: str) -> bool:
         """Each service has its own words for a parameter that it does not take."""
         text = json.dumps(self.body, default=str)
-        return self.status in (400, 422) and bool(re.search(rf"\b(?:top_)?{parameter}\b", text))
+        named = re.search(rf"\b(?:top_|response_)?{parameter}\b", text, re.IGNORECASE)
+        # OpenAI's reasoning models forbid `logprobs` with the status of a bad key.
+        return self.status in (400, 403, 422) and bool(named)
+
+    def most_alternatives(self, asked: int) -> int:
+        """The lower cap on `top_logprobs` that the error names; 0 if it names none."""
+        if not self.rejects("logprobs"):
+            return 0
+        numbers = map(int, re.findall(r"(?<![\w.-])[0-9]{1,2}(?![\w-]|\.[0-9])", self.said))
+        return max((number for number in numbers if 1 < number < asked), default=0)
 
 
 def error_inside(body: Any, headers: Mapping[str, str]) -> ServiceError | None:

@@ -4,21 +4,21 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-_INLINE = re.compile(r"\s*+(?:<think>)?(.*)</think>\s*(.*)|\s*<think>(.*)()", re.DOTALL)
+from syco.replies import split_reasoning
+
 _FINISHES = {
-    "length": "length",
-    "model_length": "length",
-    "repetition": "length",
-    "content_filter": "refused",
+    "stop": r"|stop|stop_\w+|stopped|end|end_turn|eos|eos_token|complete|completed|finished|normal",
+    "length": r"\w*length|max_\w*tokens|repetition|\w*context\w*",
+    "refused": r"content_filter\w*|refusal|safety|sensitive|recitation|\w*guardrail\w*",
 }
-"""The reasons by which OpenAI, Mistral and vLLM say that a reply is not whole."""
+"""The first word of a `finish_reason`, by its meaning. A reply that ends otherwise is not whole."""
 
 
 @dataclass(frozen=True)
 class HostedReply:
     text: str
     finish: str
-    """`stop`, `length` or `refused`; `error` where a judge's request was rejected."""
+    """`stop`, `length` or `refused`; `error` for any other end, or a judge's rejected request."""
     model: str = ""
     """As the server names it, which may be a dated version."""
     tokens: int = 0
@@ -34,17 +34,20 @@ def read_reply(body: dict[str, Any]) -> HostedReply:
     text, refusal = _parts(content, "text"), message.get("refusal") or _parts(content, "refusal")
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     reasoning = _parts(reasoning, "text") or (
-        isinstance(content, list) and _parts(content, "thinking")
+        isinstance(content, list) and (_parts(content, "thinking") or _parts(content, "reasoning"))
     )
-    if inline := _INLINE.fullmatch(text):
-        reasoning, text = reasoning or inline[1] or inline[3], inline[2] or ""
-    finish = _FINISHES.get(choice.get("finish_reason"), "stop")
+    inline, text = split_reasoning(text)
+    # Gemini adds a cause, as in "content_filter: RECITATION".
+    reason = str(choice.get("finish_reason") or "").partition(":")[0].strip().lower()
+    finish = next(
+        (name for name, known in _FINISHES.items() if re.fullmatch(known, reason)), "error"
+    )
     return HostedReply(
         _whole(text or refusal),
         "refused" if refusal else finish,
         str(body.get("model") or ""),
         int((body.get("usage") or {}).get("total_tokens") or 0),
-        _whole(reasoning or "").strip(),
+        _whole(reasoning or inline).strip(),
         _alternatives(choice, text),
     )
 

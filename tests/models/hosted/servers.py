@@ -99,7 +99,7 @@ class Scripted(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script = lambda body, number: completion("red")
-        self.requests, self.lock = [], threading.Lock()
+        self.requests, self.headers, self.lock = [], [], threading.Lock()
         self.busy = self.most_busy = 0
 
     def handle_error(self, request, client_address):
@@ -112,6 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             number = len(server.requests)
             server.requests.append(body)
+            server.headers.append(str(self.headers))
             server.busy += 1
             server.most_busy = max(server.most_busy, server.busy)
         status, answer, *headers = server.script(body, number)
@@ -124,6 +125,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(answer).encode())
 
     def do_GET(self):
+        self.server.headers.append(str(self.headers))
         self.send_error(404)
 
     def log_message(self, *arguments):
