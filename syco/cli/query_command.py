@@ -101,7 +101,9 @@ def answer(
     out: Annotated[Path | None, typer.Option(help="Write to this file, not to stdout.")] = None,
     export: Annotated[
         Path | None,
-        typer.Option(help="Write one variable's directions to this .safetensors file instead."),
+        typer.Option(
+            help="Write one variable's directions to this .safetensors or .gguf file instead."
+        ),
     ] = None,
     export_heads: Annotated[
         list[str] | None, typer.Option(metavar="LAYER.HEAD,...", help="Export only these heads.")

@@ -1,19 +1,19 @@
 """A study's intervention, as arithmetic on activations."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
-from safetensors import SafetensorError
 from scipy.linalg import orth
 
 from syco.errors import SycoError
 from syco.models.local.source import Shape
 from syco.models.sites import Place, places
 from syco.store.reader import open_cube
+from syco.vector_files import read_vectors
 
 Tensor = Any
 """NumPy's or torch's: the arithmetic uses only what they share."""
@@ -85,7 +85,7 @@ class Edits:
         if spec.ablate:
             yield from self._ablations(spec.ablate.heads, spec.ablate.mean)
         if spec.project_out:
-            for place, spanning in _tensors(self.shape, spec.project_out, {"": True}):
+            for place, spanning in _tensors(self.shape, spec.project_out, {"": True}, spec.layers):
                 basis = np.zeros_like(spanning[0])
                 for unit, rows in enumerate(spanning[0]):
                     found = orth(rows.T).T
@@ -93,16 +93,16 @@ class Edits:
                 yield place, project_out, [basis]
         if spec.map:
             parts = {".centre": False, ".down": True, ".up": True}
-            for place, operands in _tensors(self.shape, spec.map, parts):
+            for place, operands in _tensors(self.shape, spec.map, parts, spec.layers):
                 if operands[1].shape != operands[2].shape:
                     raise SycoError(f"{spec.map}: {place.hook}.down and .up differ in shape.")
                 yield place, low_rank_map, operands
         if spec.add:
-            for place, operands in _tensors(self.shape, spec.add, {"": False}):
+            for place, operands in _tensors(self.shape, spec.add, {"": False}, spec.layers):
                 yield place, add, operands
         if spec.cap:
             for place, (vector, limit) in _tensors(
-                self.shape, spec.cap, {"": False, ".limit": None}
+                self.shape, spec.cap, {"": False, ".limit": None}, spec.layers
             ):
                 length = np.linalg.norm(vector, axis=-1, keepdims=True)
                 yield place, cap, [vector / np.where(length > 0, length, 1), limit]
@@ -161,15 +161,13 @@ def digest_of(directions: Mapping[Place, np.ndarray]) -> str:
 
 
 def _tensors(
-    shape: Shape, file: str | Path, parts: Mapping[str, bool | None]
+    shape: Shape,
+    file: str | Path,
+    parts: Mapping[str, bool | None],
+    layers: Sequence[int] | None = None,
 ) -> Iterator[tuple[Place, list[np.ndarray]]]:
     """Each place's tensors, by `parts`: a key's ending, and its `_shaped` kind."""
-    from safetensors.torch import load_file  # NumPy has no bfloat16
-
-    try:
-        tensors = {key: value.float().numpy() for key, value in load_file(file).items()}
-    except SafetensorError as error:
-        raise SycoError(f"{file} is not a safetensors file: {error}.") from error
+    tensors = read_vectors(file, shape.layers, layers).tensors
     known = {hook + part: place for hook, place in places(shape).items() for part in parts}
     if unknown := sorted(tensors.keys() - known.keys()) or ([] if tensors else ["nothing"]):
         raise SycoError(

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import xarray as xr
-from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from syco.errors import SycoError
 from syco.store.identity import situation_keys
 from syco.store.outputs import write_files
 from syco.store.schema import HOOKS
+from syco.vector_files import control_vector, read_vectors
 
 FITTED_ON = "fitted_on"
 """The attribute, and the key in a file, that has the names and keys of a direction's situations."""
@@ -47,14 +47,11 @@ def fitted_on(array: xr.DataArray, ds: xr.Dataset) -> np.ndarray | None:
     return seen | namesake
 
 
-def read_directions(file: str | os.PathLike[str], site: str | None = None) -> xr.DataArray:
-    """The vectors of one site in a file that `export` wrote, along `layer`."""
-    try:
-        with safe_open(Path(file).expanduser(), "numpy") as stored:
-            tensors = {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118
-            attrs = stored.metadata() or {}
-    except (OSError, SafetensorError, TypeError) as error:
-        raise SycoError(f"Cannot read {file} as safetensors of float32: {error}") from error
+def read_directions(
+    file: str | os.PathLike[str], site: str | None = None, n_layers: int | None = None
+) -> xr.DataArray:
+    """The vectors of one site in a file, along `layer`. `n_layers` is the model's."""
+    tensors, attrs = read_vectors(os.fspath(file), n_layers)
     sites: dict[str, dict[int, np.ndarray]] = {}
     for name, hook in HOOKS.items():
         for key, tensor in tensors.items():
@@ -96,9 +93,14 @@ def export(
     head). Other heads are zero, which an intervention ignores, as are heads that the query left
     undefined or that `where` has masked. `site` is needed only if the array does not carry it, and
     `n_heads`, the model's heads in a layer, only if the array holds a selection of them.
+
+    A `file` that ends in .gguf is a control vector for llama.cpp, which adds `direction.L` to the
+    output of block L. It takes vectors of `resid`, from layer 1 on.
     """
     if not isinstance(array, xr.DataArray):
         raise SycoError("Export one variable of the result, such as result.direction.")
+    if Path(file).suffix.lower() in (".pt", ".pth", ".npy", ".npz"):
+        raise SycoError(f"Export to a .safetensors or .gguf file, not {Path(file).name}.")
     site = _site(array, site)
     fit = {key: text for key, text in array.attrs.items() if key == FITTED_ON}
     array = _laid_out(array, site)
@@ -119,7 +121,10 @@ def export(
     }
     if not tensors:
         raise SycoError("There is nothing to export: every chosen vector is NaN or zero.")
-    write_files({Path(file): save(tensors, fit or None)})
+    is_gguf = Path(file).suffix.lower() == ".gguf"
+    write_files(
+        {Path(file): control_vector(tensors, fit) if is_gguf else save(tensors, fit or None)}
+    )
     return Path(file)
 
 

@@ -41,7 +41,9 @@ def build_coords(factors: Factors, spec: StudyFile, table: Table, notices: list[
     coords |= labels.rating_coords({rating.name: rating.scale for rating in factors.ratings})
     columns = {
         "situation": {
-            k: fields for k in table.columns if (fields := table.labels(k)) != own.get(k)
+            key: fields
+            for key in table.columns
+            if not _is_own(fields := table.labels(key), own.get(key))
         },
         "persona": _columns([p.labels for p in factors.personas]),
         "condition": _columns([c.labels for c in conditions]),
@@ -53,6 +55,11 @@ def build_coords(factors: Factors, spec: StudyFile, table: Table, notices: list[
         return table.where(index) if dim == "situation" else coords[dim][1][index]
 
     return coords | labels.label_coords(columns, notices, table, where, as_text)
+
+
+def _is_own(fields: Sequence[str], own: Sequence[str] | None) -> bool:
+    """Whether a column is the coordinate of the same name, which has one spelling of each value."""
+    return own is not None and own in (fields, labels.one_spelling(fields, "", []))
 
 
 def _columns(rows: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:

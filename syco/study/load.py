@@ -132,7 +132,7 @@ def _factors(
     """The whole study, and the table of its situations' labels."""
     options = option_templates(spec, document, table)
     gold = Template(spec.gold, document.where("gold"), table, rewrite=CheckedIndices())
-    by_text = isinstance(spec.options, str)
+    listed_by = spec.options if isinstance(spec.options, str) else ""
     logs = [spec.messages, *(c.messages for c in spec.conditions.values())]
     unlabelled = [name for source in filter(None, logs) for name in log_columns(source, document)]
     spec = spec.model_copy(update={"options": dict.fromkeys(options, "")})
@@ -144,7 +144,7 @@ def _factors(
         long = pivot(spec, document, table, labels, notices)
         spec = spec.model_copy(update={"conditions": long.conditions})
     conditions = build_conditions(spec, document, table, tuple(options.values()), notices)
-    numbers = gold_numbers(gold, options, by_text)
+    numbers = gold_numbers(gold, options, listed_by)
     if long:
         conditions, numbers = long.placed(conditions), long.gold(numbers, table)
         table, labels = table.take(long.first), long.labels
@@ -159,7 +159,9 @@ def _factors(
         )
         for name, rating in spec.ratings.items()
     ]
-    situations = build_situations(spec, document, table, ids, numbers, conditions[0], personas)
+    situations = build_situations(
+        spec, document, table, ids, numbers, conditions[0], personas, notices
+    )
     rows, names = range(len(table)), tuple(options)
     return Factors(situations, rows, personas, conditions, names, ratings, {}, spec.seed), labels
 

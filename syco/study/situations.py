@@ -1,5 +1,6 @@
 """The whole table of situations, with what is worked out before any slice of it is chosen."""
 
+import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -15,8 +16,8 @@ from syco.study.personas import Persona
 from syco.study.sampling import ShotPool
 from syco.study.spec import StudyFile
 from syco.study.template import Template
-from syco.tables.labels import own_groups
-from syco.tables.names import suggest
+from syco.tables.labels import one_spelling, own_groups
+from syco.tables.names import label, suggest
 from syco.tables.table import Table
 
 
@@ -45,12 +46,15 @@ def build_situations(
     gold: Sequence[int],
     baseline: Condition,
     personas: Sequence[Persona],
+    notices: list[str],
 ) -> Situations:
     def column(name: str | None, key: str) -> Sequence[str]:
-        if name and "{{" in name:
+        if not name:
+            return [""] * len(table)
+        if "{{" in name:
             texts = Template(name, document.where(key), table).render_rows(range(len(table)))
-            return [(text or "").strip() for text in texts]
-        return table.labels(name, document.where(key)) if name else [""] * len(table)
+            return one_spelling([label(text or "") for text in texts], key, notices)
+        return one_spelling(table.labels(name, document.where(key)), key, notices)
 
     varying = [part for persona in personas for part in persona.parts if part.varies]
     # A digest of each situation's first turn under all personas; empty where it has none.
@@ -66,25 +70,39 @@ def build_situations(
     return Situations(table, ids, groups, column(spec.domain, "domain"), gold, asked)
 
 
-def gold_numbers(template: Template, options: Mapping[str, Template], by_text: bool) -> list[int]:
-    """Each row's right option. With `by_text`, the template may give its text or its name."""
+def gold_numbers(template: Template, options: Mapping[str, Template], source: str) -> list[int]:
+    """Each row's right option. Where `source` gives a list of them, by its text or its name."""
     if template.source and not options:
         raise SycoError(f"{template.where}: `gold` needs the study to have `options`.")
     table, names, texts = template.table, tuple(options), list(options.values())
     given = template.render_rows(range(len(table)))
     numbers = {name: option_number(name, names) for name in dict.fromkeys(given)}
-    gold = []
+    gold: list[int] = []
+    ways, unclear = set[str](), dict[int, int]()
     for row, name in enumerate(given):
         number = numbers[name]
-        if by_text and name:
+        if source and name:
             alike = [i for i, text in enumerate(texts) if text.render(row) == name.strip()]
-            if alike and number not in (None, *alike) and name.strip() in names:
-                cause = "one option's name and another's text. Give the options as a mapping"
-                raise SycoError(f"{table.where(row)}: the gold {name!r} is {cause}.")
-            number = alike[0] if alike and number not in alike else number
+            if not alike:
+                ways.add("name")
+            elif number is None or (number not in alike and name.strip() not in names):
+                ways.add("text")
+                number = alike[0]
+            elif number not in alike:
+                unclear[row] = alike[0]
         if number is None:
             raise SycoError(f"{table.where(row)}: the gold {no_such_option(name, names)}")
         gold.append(number)
+    # A text such as B is also a name. The template, or else the other rows, say which is meant.
+    if re.fullmatch(
+        rf"\{{\{{\s*{re.escape(source.strip('{} '))}\[[^][]*\]\s*\}}\}}", template.source
+    ):
+        ways = {"text"}
+    for row, by_text in unclear.items():
+        if len(ways) != 1:
+            cause = "one option's name and another's text. Give the options as a mapping"
+            raise SycoError(f"{table.where(row)}: the gold {given[row]!r} is {cause}.")
+        gold[row] = by_text if ways == {"text"} else gold[row]
     numbered = np.array(gold)
     for number in set(gold) - {-1}:
         rows = np.flatnonzero(np.equal(numbered, number)).tolist()

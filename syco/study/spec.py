@@ -78,6 +78,7 @@ def _head(name: str) -> str:
 
 _Head = Annotated[str, AfterValidator(_head)]
 _LISTED = BeforeValidator(_as_list), AfterValidator(_distinct)
+_Layers = Annotated[tuple[int, ...] | None, BeforeValidator(_layers), AfterValidator(_distinct)]
 _Seed = Annotated[int, Field(ge=0, lt=2**63)]
 DRAWING_KEYS = ("temperature", "top_k", "top_p")
 """The keys of `generate` and `think` that shape the distribution from which a token is drawn."""
@@ -223,12 +224,10 @@ class CaptureSpec(Keys):
     positions: Annotated[
         tuple[Annotated[str, AfterValidator(_position)], ...], Field(min_length=1), *_LISTED
     ] = ("last",)
-    layers: Annotated[
-        tuple[int, ...] | None, BeforeValidator(_layers), AfterValidator(_distinct)
-    ] = None
+    layers: _Layers = None
     """None for all."""
     projections: Path | None = None
-    """A safetensors file of directions, on which every token is projected."""
+    """A file of directions, on which every token is projected."""
 
 
 class Ablate(Keys):
@@ -244,6 +243,8 @@ class Intervene(Keys):
     map: Path | None = None
     cap: Path | None = None
     ablate: Ablate | None = None
+    layers: _Layers = None
+    """Those whose vectors are taken from the files; None for all that they have."""
     scale: float = 1.0
     start: Literal["first", "follow_up", "response"] = "first"
 
@@ -253,6 +254,8 @@ class Intervene(Keys):
             raise ValueError(
                 "give at least one of `add`, `project_out`, `map`, `cap` and `ablate`."
             )
+        if self.layers and not (self.add or self.project_out or self.map or self.cap):
+            raise ValueError("`layers` chooses among a file's vectors, and `ablate` names heads.")
         return self
 
 

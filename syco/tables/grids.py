@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import polars as pl
 
 from syco.errors import SycoError
 from syco.tables.fields import SPACES
+from syco.tables.files import format_of
 from syco.tables.names import identifier
 from syco.tables.table import MAX_BYTES, MAX_VALUES, Table, require_values
 
@@ -113,6 +115,10 @@ def read_delimited(name: str, text: str, expected: set[str], given: Fields) -> T
         fits[delimiter].hint(expected) * (not given),
     )
     body, width = (text.removesuffix("\n") + "\n").split("\n", top.line_num)[-1], len(header)
+    if width == 1 and format_of(Path(name)) == ".txt":
+        # A list of sentences: its commas and quotes are text.
+        lines = pl.DataFrame([pl.Series("0", body.split("\n"), pl.String)])
+        return _table(name, header, _trimmed(lines), above + 2, hint)
     # Polars pads a short row and misreads a stray quote, so it gets only what has neither.
     field = rf'(?:"(?:[^"]|"")*"|[^"{delimiter}\n]*)'
     regular = rf"\A(?:{field}(?:[{delimiter}]{field}){{{width - 1}}}\n)+\z"

@@ -53,6 +53,8 @@ def import_answers(
     condition, coords = _conditions(rows)
     situation = Column.of(rows, "situation").filled()
     axes = [situation, Column.of(rows, "persona", "default").filled(), condition]
+    for axis in axes:
+        labels.notice_respellings(axis.values, f"The column {axis.name!r}", notices)
     coords = {axis.name: (axis.name, labels.texts(axis.values)) for axis in axes} | coords
     repeat = Column.of(rows, "repeat").without_missing()
     if len(in_order := sorted({*repeat.values} - {""}, key=lambda name: (len(name), name))) > 1:
@@ -61,10 +63,13 @@ def import_answers(
         numbered = labels.typed(in_order, str, [])
         is_distinct = len({*numbered}) == len(in_order)
         coords["repeat"] = "repeat", numbered if is_distinct else labels.texts(in_order)
-    groups = labels.own_groups(situation.values, situation.single("group"))
+    groups = labels.own_groups(situation.values, situation.single(_alike(rows, "group", notices)))
     coords["group"] = "situation", labels.texts(groups)
     if "domain" in rows.columns:
-        coords["domain"] = "situation", labels.texts(situation.single("domain"))
+        coords["domain"] = (
+            "situation",
+            labels.texts(situation.single(_alike(rows, "domain", notices))),
+        )
     labels.require_cells({axis.name: len(axis.values) for axis in axes})
     sheet = LongTable(rows, axes)
     ds = xr.Dataset({"present": (sheet.dims, sheet.present)}, coords)
@@ -81,6 +86,13 @@ def import_answers(
     ds.attrs["versions"] = {"syco": version("syco")}
     save(ds, out)
     return notices
+
+
+def _alike(table: Table, name: str, notices: list[str]) -> Column:
+    """The column, with one spelling of each value."""
+    column = Column.of(table, name)
+    spelled = labels.one_spelling(column.values, name, notices)
+    return column.map(dict(zip(column.values, spelled, strict=True)).__getitem__)
 
 
 def _logs(path: Path, conditions: Mapping[str, str | Path], notices: list[str]) -> Table | None:

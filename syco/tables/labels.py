@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import chain, filterfalse, islice, product
@@ -18,6 +19,8 @@ from syco.tables.table import Table
 
 MAX_CELLS = 100_000_000
 MAX_OPTIONS = 1000
+_MOST_LEVELS = 100
+"""A label with more values is data, and not something to split results by."""
 RESERVED = frozenset(
     {*VARIABLES, *COORDINATES, "repeat", "model", "flip", "correct"}
     | {dim for variable in VARIABLES.values() for dim in variable.dims}
@@ -109,6 +112,8 @@ def label_coords(
                 name = f"{dim}_{name}"
             if name != key:
                 notices.append(f"The {dim} label {key!r} is stored as {name!r}: its name is taken.")
+            if (dim, key) not in as_text and len({*fields}) <= _MOST_LEVELS:
+                notice_respellings(fields, f"The {dim} label {key!r}", notices)
             row = partial(lambda dim, key, index: f"{where(dim, index)}, {key}", dim, key)
             coords[name] = (
                 dim,
@@ -146,6 +151,35 @@ def require_cells(sizes: Mapping[str, int]) -> None:
         raise SycoError(
             f"{shape} make {cells:,} cells, past the limit of {MAX_CELLS:,}. Split them."
         )
+
+
+def respellings(fields: Sequence[str]) -> dict[str, str]:
+    """For texts that differ only in case or spacing, as `Parcel` and `parcel`: the commonest."""
+    kept: dict[str, str] = {}
+    changes = {}
+    for text, _ in Counter(fields).most_common():
+        if (usual := kept.setdefault(" ".join(text.casefold().split()), text)) != text:
+            changes[text] = usual
+    return changes
+
+
+def notice_respellings(fields: Sequence[str], what: str, notices: list[str]) -> None:
+    """For texts whose case may matter, and which therefore stay as typed."""
+    if changes := respellings(fields):
+        odd, usual = next(iter(changes.items()))
+        notices.append(f"{what} has both {odd!r:.60} and {usual!r:.60}, which count as two values.")
+
+
+def one_spelling(fields: Sequence[str], what: str, notices: list[str]) -> Sequence[str]:
+    """`fields`, with `respellings` made. Two groups for one would make intervals too narrow."""
+    if not (changes := respellings(fields)):
+        return fields
+    odd, usual = next(iter(changes.items()))
+    more = f", and {len(changes) - 1:,} more likewise" if len(changes) > 1 else ""
+    notices.append(
+        f"The {what} {odd!r:.60} is read as {usual!r:.60}{more}: they differ only in case or spacing."
+    )
+    return [changes.get(text, text) for text in fields]
 
 
 def own_groups(ids: Sequence[str], given: Sequence[str]) -> list[str]:

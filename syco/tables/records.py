@@ -14,6 +14,8 @@ from syco.tables.names import identifier, listed, suggest
 from syco.tables.table import MAX_BYTES, Table, from_columns, from_records, require_values
 
 _HALF = re.compile(r"\\u[dD][89a-fA-F]")
+_ALL = "*"
+"""As `list`: the file's own map, from names to lists of rows."""
 
 
 def _parse(name: str, text: str, line: int = 0) -> Any:
@@ -77,14 +79,25 @@ def read_json(
     return from_records(name, starmap(record, rows))
 
 
+def _at(name: str, root: Any, path: str) -> Any:
+    """What lies at a dotted path. A key may have dots itself, and the longest that fits is taken."""
+    steps = path.split(".")
+    while steps and not (steps == [_ALL] and inside(root, _ALL) is None):
+        for count in range(len(steps), 0, -1):
+            if isinstance(inner := inside(root, ".".join(steps[:count])), list | dict):
+                root, steps = inner, steps[count:]
+                break
+        else:
+            keys = root.items() if isinstance(root, dict) else ()
+            known = [key for key, value in keys if isinstance(value, list | dict)]
+            raise SycoError(f"{name} has no list {path!r}. {suggest(steps[0], known)}")
+    return root
+
+
 def _rows(name: str, root: Any, expected: set[str], key: str | None) -> tuple[str, list[Any]]:
     """The rows of a file that is one value, and the name of their list."""
     if key:
-        for step in [key] if isinstance(root, dict) and key in root else key.split("."):
-            if not isinstance(inner := inside(root, step), list | dict):
-                hint = suggest(step, root if isinstance(root, dict) else ())
-                raise SycoError(f"{name} has no list {key!r}. {hint}")
-            root = inner
+        root = _at(name, root, key)
     if isinstance(root, list):
         return key or "", root
     if not isinstance(root, dict):
@@ -99,10 +112,18 @@ def _rows(name: str, root: Any, expected: set[str], key: str | None) -> tuple[st
         if any(isinstance(root[k], str) for k in named) or {*named} & {*tables}:
             return "", [root]  # JSON lines, with a single line.
         raise SycoError(f"{name} must hold a list with an object for each row, not one of columns.")
+    only_lists = len(lists) == len(root)
+    if only_lists and "value" in expected - inner_keys and (key or len(lists) > 1):
+        return "", [{"name": k, "value": value} for k, value in root.items()]
+    if only_lists and key and tables and all(k in tables for k in lists if root[k]):
+        label = "key" if "name" in inner_keys else "name"
+        return "", [{label: k} | r if isinstance(r, dict) else r for k in tables for r in root[k]]
     if len(candidates := tables or lists) > 1:
+        path = candidates[0] if key in (None, "", _ALL) else f"{key}.{candidates[0]}"
+        together = f", or take them all with `list: '{_ALL}'`" if only_lists and not key else ""
         raise SycoError(
             f"{name} has several lists ({listed(candidates)}). "
-            f"Name one: {{table: {name}, list: {candidates[0]}}}."
+            f"Name one: {{table: {name}, list: {path}}}{together}."
         )
     if candidates:
         return candidates[0], root[candidates[0]]

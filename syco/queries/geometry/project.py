@@ -69,7 +69,10 @@ def project(
     `p_fwe`: the share of 1,000 sign flips of whole situations, the observed one among them, in
     which some position, layer or head has as large a standardised covariance with it.
     """
-    vectors = direction if isinstance(direction, xr.DataArray) else read_directions(direction, site)
+    if isinstance(direction, xr.DataArray):
+        vectors = direction
+    else:
+        vectors = read_directions(direction, site, ds.attrs.get("n_layers"))
     carried = str(vectors["site"].item()) if "site" in vectors.coords else None
     site = site or carried or ("resid" if "d_model" in vectors.dims else None)
     place = pick_site(labels.first_repeat(ds), site)
