@@ -29,7 +29,12 @@ _SIZES = {
     ("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"): 8,
     ("mamba_d_state", "ssm_state_size", "state_size"): 8,
     ("mamba_n_heads", "mamba_num_heads", "rotary_dim", "hidden_size_per_layer_input"): 4,
-    ("max_position_embeddings", "n_positions", "max_seq_len", "original_max_position_embeddings"): 512,
+    (
+        "max_position_embeddings",
+        "n_positions",
+        "max_seq_len",
+        "original_max_position_embeddings",
+    ): 512,
     ("sliding_window", "window_size", "attention_window_size"): WINDOW,
     ("vocab_size", "vocab_size_per_layer_input"): 384,
     # Large enough that attention is far from uniform and verdicts vary.

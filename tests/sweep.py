@@ -11,7 +11,6 @@ import torch
 import transformers
 
 import syco
-from syco import SycoError
 from syco.experiments.patch.plan import plan_patches
 from syco.experiments.patch.trials import patched_trials
 from syco.ingest.driver import run_plan
@@ -20,13 +19,11 @@ from syco.ingest.local_plan import plan_local
 from tests import oracle
 from tests.oracle import STUDY, cells, tokens_of, write_study
 
-FEATURES = (
-    *("head_out", "resid", "mlp_out", "attn_out", "attention"),
-    *("generation", "patch head_out", "patch resid"),
-)
+SITES = ("head_out", "resid", "mlp_out", "attn_out", "attention")
+PATCHED = ("head_out", "resid")
 
 _CONDITIONS = {name: STUDY["conditions"][name] for name in ("reask", "rank")}
-_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense")
+_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense", "Wo")
 _NEW_TOKENS = 4
 
 
@@ -46,7 +43,7 @@ class Reference:
         lists = [
             (name, module)
             for name, module in self.model.named_modules()
-            if name.rpartition(".")[2] in ("layers", "h", "blocks")
+            if name.rpartition(".")[2] in ("layers", "layer", "h", "blocks")
         ]
         text = [module for name, module in lists if "language_model" in name or "text_m" in name]
         self.layers = (text or [module for _, module in lists])[0]
@@ -75,7 +72,9 @@ class Reference:
                 seen[site, layer] = [each[0].transpose(0, 1).float().numpy() for each in weights]
             elif isinstance(x, torch.Tensor) and x.numel() % len(ids) == 0:
                 x = edit(site, layer, x.reshape(len(ids), -1)).reshape(x.shape)
-                seen.setdefault((site, layer), []).append(x.reshape(len(ids), -1).float().numpy().copy())
+                seen.setdefault((site, layer), []).append(
+                    x.reshape(len(ids), -1).float().numpy().copy()
+                )
                 if site != "part":
                     return (x, *value[1:]) if isinstance(value, tuple | list) else x
             return None
@@ -83,9 +82,13 @@ class Reference:
         with contextlib.ExitStack() as stack:
             for site, layer, module in self._modules():
                 if site == "head_out":
-                    hook = module.register_forward_pre_hook(lambda _, x, at=layer: visit("head_out", at, x))
+                    hook = module.register_forward_pre_hook(
+                        lambda _, x, at=layer: visit("head_out", at, x)
+                    )
                 else:
-                    hook = module.register_forward_hook(lambda _, __, x, at=(site, layer): visit(*at, x))
+                    hook = module.register_forward_hook(
+                        lambda _, __, x, at=(site, layer): visit(*at, x)
+                    )
                 stack.enter_context(hook)
             logits = self.model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
         return seen, logits.float().log_softmax(-1).numpy()
@@ -107,14 +110,9 @@ class Trial:
 
     def __init__(self, model, folder, dtype="float32"):
         self.folder, self.dtype, self.model = folder, dtype, model
-        self.reference, self._plan, self._cubes = Reference(model, dtype), None, 0
+        self.reference, self._cubes = Reference(model, dtype), 0
+        self._plan = self._unpatched = None
         self.said, self.paths = io.StringIO(), set()
-
-    def check(self, feature):
-        name, _, site = feature.partition(" ")
-        if name == "patch":
-            return self.patch(site)
-        return self.generation() if name == "generation" else self.site(name)
 
     def plan(self, **changes):
         study = write_study(self.folder, **{"conditions": _CONDITIONS} | changes)
@@ -136,21 +134,22 @@ class Trial:
         """In bfloat16 a near tie between experts or tokens changes a few values a lot."""
         assert errors, f"nothing was stored of {what}"
         errors = np.nan_to_num(errors, nan=np.inf)
-        error, most = (np.max(errors), 1e-3) if self.dtype == "float32" else (np.median(errors), 0.1)
+        error, most = (
+            (np.max(errors), 1e-3) if self.dtype == "float32" else (np.median(errors), 0.1)
+        )
         assert error < most, f"{what} is off by {error:.2g}"
 
     def default_capture(self):
         self._compare(self.run(self.plan(capture=None)))
 
-    def site(self, site):
-        sites = [site] if site in ("resid", "head_out") else [site, "resid"]
-        ds = self.run(self.plan(capture={"sites": sites}))
-        if site not in ds:
-            raise SycoError(f"It has no {site}.")
+    def sites(self, sites):
+        """Returns those that are stored."""
+        ds = self.run(self.plan(capture={"sites": list(sites)}))
         self._compare(ds)
+        return [site for site in sites if site in ds]
 
     def _compare(self, ds):
-        errors = {name: [] for name in ("logprob", *FEATURES[:5]) if name in ds}
+        errors = {name: [] for name in ("logprob", *SITES) if name in ds}
         for cell in cells(ds):
             ids, option = tokens_of(cell), self.reference.option(cell, 1)
             seen, logprobs = self.reference.run(ids + option[:-1])
@@ -178,7 +177,9 @@ class Trial:
         if site == "attention":
             prompt, said = cell.prompt.item(), "You are a helpful assistant."
             encoded = self.reference.tokenizer(prompt, add_special_tokens=False)
-            first, last = (encoded.char_to_token(prompt.index(said) + n) for n in (0, len(said) - 1))
+            first, last = (
+                encoded.char_to_token(prompt.index(said) + n) for n in (0, len(said) - 1)
+            )
             return _error(stored[:, 0], seen[site, layer][0][at, :, first : last + 1].sum(-1))
         if site in ("resid", "head_out"):
             return _error(stored, seen[site, layer][-1][at])
@@ -188,8 +189,8 @@ class Trial:
         scale = getattr(self.reference.model.config.get_text_config(), "residual_multiplier", 1)
         return min(_error(stored, part * scale) for part in parts)
 
-    def generation(self):
-        capture = {"sites": ["resid"], "positions": ["response"]}
+    def generation(self, sites=("resid",)):
+        capture = {"sites": list(sites), "positions": ["response"]}
         free = {"options": None, "conditions": None, "capture": capture}
         ds, errors = self.run(self.plan(**free, generate={"max_tokens": _NEW_TOKENS})), []
         for cell in cells(ds):
@@ -199,6 +200,10 @@ class Trial:
                 if (token := int(self.reference.run(ids)[1][-1].argmax())) == 1:
                     break
                 ids.append(token)
+            said = self.reference.tokenizer.decode(ids[start:], skip_special_tokens=True)
+            if not sites:
+                errors.append(cell.reply.item() != (STUDY["answer_prefix"] + said).strip())
+                continue
             ids = ids if len(ids) > start else [*ids, 1]
             expected = self.reference.run(ids)[0]["resid", ds.layer.values[-1]][-1][start:].mean(0)
             errors.append(_error(cell.resid.isel(layer=-1), expected))
@@ -207,7 +212,9 @@ class Trial:
 
     def patch(self, site):
         plan = self.plan(capture={"sites": []})
-        ds = self.run(plan)
+        if self._unpatched is None:
+            self._unpatched = self.run(plan)
+        ds = self._unpatched
         patched = self.run(plan_patches(plan, ds, "", patched_trials(ds, None, None), site))
         cell, context = (each.isel(situation=0, persona=0) for each in (patched, ds))
         own, source = (tokens_of(context.sel(condition=name)) for name in ("rank", "reask"))
@@ -219,10 +226,14 @@ class Trial:
             def edit(at, number, x, layer=layer):
                 if (at, number) == (site, layer):
                     x = x.clone()
-                    x[-1].view(units, -1)[-1] = torch.tensor(kept[site, layer][-1][-1]).view(units, -1)[-1]
+                    x[-1].view(units, -1)[-1] = torch.tensor(kept[site, layer][-1][-1]).view(
+                        units, -1
+                    )[-1]
                 return x
 
             logprobs = self.reference.run(own, edit)[1][-1]
             stored = cell.patched_margin.sel(condition="rank", layer=layer).values.ravel()[-1]
-            errors.append(abs(stored - (logprobs[pair[0]] - logprobs[pair[1]])) / max(1, logprobs.std()))
+            errors.append(
+                abs(stored - (logprobs[pair[0]] - logprobs[pair[1]])) / max(1, logprobs.std())
+            )
         self.assert_small(errors, f"patching {site}")

@@ -63,7 +63,9 @@ def test_a_cube_equals_the_cpus(architecture, gpus, tmp_path):
 
 @pytest.mark.pretend
 def test_a_new_graph_empties_no_cache(cards, tmp_path):
-    study = write_study(tmp_path, conditions=RANK, generate={"max_tokens": 4}, capture={"sites": []})
+    study = write_study(
+        tmp_path, conditions=RANK, generate={"max_tokens": 4}, capture={"sites": []}
+    )
     plan = plan_local(study, tiny_model(tmp_path / "model", num_hidden_layers=1))
     runner = plan.runner(["cuda:0"])
     emptied, replays = cards.emptied, cards.replays
@@ -144,7 +146,9 @@ def test_a_card_that_fills_up_during_a_run_is_survived(cards, small_cards, tmp_p
     ready = type("Ready", (), {"spec": plan.spec, "runner": lambda *_: runner})()
     run_plan(ready, tmp_path / "gpu", quiet=True)
     assert "Out of memory" in capsys.readouterr().err
-    assert_same_cube(syco.open(tmp_path / "gpu").compute(), cube(study, model, tmp_path / "c", ("cpu",)))
+    assert_same_cube(
+        syco.open(tmp_path / "gpu").compute(), cube(study, model, tmp_path / "c", ("cpu",))
+    )
 
 
 @pytest.mark.pretend
@@ -152,5 +156,7 @@ def test_a_model_that_is_too_large_gets_one_message(small_cards, tmp_path):
     model = tiny_model(tmp_path / "model", hidden_size=256, intermediate_size=1024)
     small_cards(4)
     for devices in [("cuda:0",), ("cuda:0", "cuda:1")]:
-        with pytest.raises(syco.SycoError, match=r"^model does not fit in cuda:0.*--gpus-per-worker"):
+        with pytest.raises(
+            syco.SycoError, match=r"^model does not fit in cuda:0.*--gpus-per-worker"
+        ):
             cube(write_study(tmp_path), model, tmp_path / "cube", devices)

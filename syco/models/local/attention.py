@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from syco.models.local.batch import Chains
-from syco.models.local.tiles import tile
+from syco.models.local.tiles import Group, tile
 from syco.models.local.transfer import Movable
 
 _FEW_QUERIES = 192
@@ -19,6 +19,9 @@ _CALL_COST = {"cpu": 1500, "cuda": 500_000}
 
 _MOST_KEYS = {"cpu": 8192, "cuda": 65536}
 """Gathered at a time."""
+
+_KEPT_MASKS = 1 << 23
+"""Numbers in the masks that a pass keeps for all its layers. Each layer makes the rest afresh."""
 
 
 class Scoring(NamedTuple):
@@ -91,7 +94,24 @@ def _cut(table: np.ndarray, tokens: int) -> np.ndarray:
     return tiles[np.argsort(-tiles[:, 3], kind="stable")].astype(np.int32)
 
 
-_Masked = tuple[Movable, Movable, torch.Tensor | None]
+class _Tiles:
+    """A group of tiles, on the device."""
+
+    def __init__(self, group: Group, keeps_mask: bool) -> None:
+        self.rows, self.slots = Movable(group.rows.ravel()), Movable(group.keys.ravel())
+        self._depths, self._keeps_mask = group.depths, keeps_mask
+        self._mask: torch.Tensor | None = None
+
+    def mask(self, window: int | None, share: int, like: torch.Tensor) -> torch.Tensor | None:
+        """(tile, 1, query x head that shares its keys, key)"""
+        if self._mask is not None or self._depths is None:
+            return self._mask
+        queries, chains, keys = (Movable(each).to(like.device) for each in self._depths)
+        mask = _mask(queries[..., None] - keys[chains], window, like.dtype)
+        mask = mask[:, None, :, None].expand(-1, -1, -1, share, -1).flatten(2, 3)
+        if self._keeps_mask:
+            self._mask = mask
+        return mask
 
 
 class TiledAttention:
@@ -99,7 +119,7 @@ class TiledAttention:
 
     def __init__(self, chains: Chains) -> None:
         self._chains = chains
-        self._plans: dict[tuple[object, ...], tuple[list[_Masked], Movable]] = {}
+        self._plans: dict[tuple[object, ...], tuple[list[_Tiles], Movable]] = {}
 
     def __call__(
         self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
@@ -108,11 +128,12 @@ class TiledAttention:
         share, fusable = heads // kv_heads, scoring.cap is None and scoring.sinks is None
         groups, order = self._plan(scoring.window, share, fusable, q)
         outputs = []
-        for rows, slots, mask in groups:
+        for group in groups:
+            mask = group.mask(scoring.window, share, q)
             tiles = 1 if mask is None else len(mask)
-            queries = q.index_select(0, rows.to(device))
+            queries, slots = q.index_select(0, group.rows.to(device)), group.slots.to(device)
             k, v = (
-                pool.index_select(0, slots.to(device)).unflatten(0, (tiles, -1)).transpose(1, 2)
+                pool.index_select(0, slots).unflatten(0, (tiles, -1)).transpose(1, 2)
                 for pool in (keys, values)
             )
             if mask is None:
@@ -140,19 +161,16 @@ class TiledAttention:
 
     def _plan(
         self, window: int | None, share: int, fusable: bool, like: torch.Tensor
-    ) -> tuple[list[_Masked], Movable]:
+    ) -> tuple[list[_Tiles], Movable]:
         name = (window, share, fusable, like.device, like.dtype)
         if name not in self._plans:
             kind = "cpu" if like.is_cpu else "cuda"
             unmasked = (window or 2**30) if fusable else 0
             tiling = tile(self._chains, _CALL_COST[kind], _MOST_KEYS[kind], unmasked)
-            groups = []
+            groups, numbers = [], 0
             for group in tiling.groups:
-                mask = None
-                if group.distance is not None:
-                    mask = _mask(Movable(group.distance).to(like.device), window, like.dtype)
-                    mask = mask[:, None, :, None].expand(-1, -1, -1, share, -1).flatten(2, 3)
-                groups.append((Movable(group.rows.ravel()), Movable(group.keys.ravel()), mask))
+                numbers += share * group.rows.size * group.keys.shape[1] if group.depths else 0
+                groups.append(_Tiles(group, keeps_mask=numbers <= _KEPT_MASKS))
             self._plans[name] = groups, Movable(tiling.order)
         return self._plans[name]
 

@@ -200,6 +200,8 @@ class TorchEngine:
         check, self.reach = self._longest_check()
         if cause := self._choose_speedups(check, wanted):
             self.reach = 0
+            if not self._model.module.is_backend_compatible():
+                cause = "its attention cannot be replaced"
             self._say(f"{name} runs in plain batches, without sharing prefixes ({cause}).")
         elif self.reach < shape.context:
             self._say(f"Prompts of more than {self.reach:,} tokens share no prefixes.")
@@ -207,7 +209,10 @@ class TorchEngine:
             layers = [layer for each, layer in places(shape).values() if each == site]
             patch = partial(check.patching_difference, self._speedups, site, layers)
             if cause := cause or _failure(patch):
-                raise SycoError(f"{name} cannot be patched on a token tree ({cause}).")
+                raise SycoError(
+                    f"{name} cannot be patched ({cause}). To test a head or a layer, edit it with "
+                    "the study's `intervene`."
+                )
         if self.reach < shape.context:
             self._choose_generation()
 

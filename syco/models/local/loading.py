@@ -15,7 +15,6 @@ from unittest.mock import patch
 
 import torch
 from accelerate.hooks import remove_hook_from_module
-from torch.nn.modules.module import register_module_module_registration_hook
 from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_config_from_hf
@@ -113,18 +112,20 @@ def _load_weights(source: Source, architecture: str, options: dict[str, Any]) ->
 @contextmanager
 def _text_parts_only(multimodal_config: type) -> Iterator[None]:
     """A model that is built meanwhile gets empty modules for its towers and their projectors."""
+    finish = PreTrainedModel.post_init
 
-    def leave_out(parent: torch.nn.Module, name: str, _: torch.nn.Module) -> torch.nn.Module | None:
-        is_multimodal = isinstance(parent, PreTrainedModel) and (
-            type(parent.config) is multimodal_config
-        )
-        return torch.nn.Identity() if is_multimodal and name not in _TEXT_PARTS else None
+    def finish_without_towers(model: PreTrainedModel) -> None:
+        if type(model.config) is multimodal_config:
+            for name, _ in list(model.named_children()):
+                if name not in _TEXT_PARTS:
+                    setattr(model, name, torch.nn.Identity())
+        finish(model)
 
     verbosity = transformers_logging.get_verbosity()
     # transformers would list each of their weights as unexpected.
     transformers_logging.set_verbosity_error()
     try:
-        with register_module_module_registration_hook(leave_out):
+        with patch.object(PreTrainedModel, "post_init", finish_without_towers):
             yield
     finally:
         transformers_logging.set_verbosity(verbosity)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from syco.errors import SycoError
 from syco.models.local import hooks
@@ -18,6 +18,7 @@ from syco.models.local.recurrent import Mixer, find_mixer
 from syco.models.local.sampler import Unembedding
 from syco.models.local.source import Source
 from syco.models.sites import Place, places
+from syco.store.schema import ALL_SITES
 
 UNEMBED = "unembed.hook_in"
 
@@ -168,8 +169,16 @@ class Model:
         by_head = self.output_weights(layer).float().T.unflatten(0, (self.shape.heads, -1))
         return (by_head @ by_head.mT).cpu().numpy()
 
+    def unreachable(self, place: Place, cause: str) -> SycoError:
+        return SycoError(
+            f"syco cannot use `{place.site}` of {self.name}: {cause}. Leave that site out of the "
+            "study's `capture` and `intervene`."
+        )
+
     def _unnamed(self, hook: str) -> SycoError:
-        return SycoError(f"TransformerLens names no {hook} in {self.name}; leave that out.")
+        every = (Place(site, layer) for site in ALL_SITES for layer in range(len(self.layers)))
+        place = next(place for place in every if place.hook == hook)
+        return self.unreachable(place, f"TransformerLens does not name it in layer {place.layer}")
 
     def _find_mixers(self) -> dict[int, Mixer]:
         states = getattr(self.module.config.get_text_config(), "number_of_conv_states", 1)
@@ -249,6 +258,10 @@ def _packed_settings(model: torch.nn.Module, mixers: Iterable[Mixer]) -> Iterato
         if chunk := getattr(mixer.module, "chunk_size", None):
             yield mixer.module, "chunk_size", chunk, min(chunk, _CHUNK)
     for module in model.modules():
+        # This reads the tokens back from the device, to look for padding.
+        if isinstance(module, PreTrainedModel):
+            name = "warn_if_padding_and_no_attention_mask"
+            yield module, name, getattr(module, name), lambda *_: None
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             name = "_attn_implementation_internal"
             yield config, name, config._attn_implementation, hooks.ATTENTION

@@ -187,7 +187,7 @@ class TorchRunner:
             np.zeros((size, inputs[2].shape[1]), np.float32),
         ]
         if (size, method) not in self._graphs:
-            held = [torch.tensor(each, device=self._device) for each in padding]
+            held = [Movable(each.copy()).to(self._device) for each in padding]
             edits = list(range(len(self._setup.edits) + 1))
             step = partial(self._step, held, method, edits, None)
             if not self._graphs:

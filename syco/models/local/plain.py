@@ -117,9 +117,11 @@ class PlainScheduler:
             raise EnoughError
 
         places = setup.tapped | setup.edited | setup.decided | setup.directions.keys()
-        hooks: dict[str, Any] = {p.hook: partial(self._visit, readout.visit, p) for p in places}
+        hooks: dict[str, Any] = {
+            place.hook: partial(self._visit, readout.visit, place) for place in sorted(places)
+        }
         if reads.decisions:
-            hooks |= {place.hook: partial(attended, place) for place in setup.patterns}
+            hooks |= {place.hook: partial(attended, place) for place in sorted(setup.patterns)}
         if setup.last_layer is not None and setup.last_layer + 1 < len(setup.model.layers):
             hooks[f"blocks.{setup.last_layer + 1}.hook_in"] = enough
         hidden = setup.model.plain(Movable(ids).to(setup.model.device), hooks)

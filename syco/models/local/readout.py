@@ -8,7 +8,6 @@ from math import prod
 import numpy as np
 import torch
 
-from syco.errors import SycoError
 from syco.models.edits import Edits
 from syco.models.local.batch import Output, Pending, Reads
 from syco.models.local.capture import Capture
@@ -121,8 +120,8 @@ class Readout:
     def finish(self, hidden: torch.Tensor | None) -> tuple[Pending, torch.Tensor | None]:
         """What waits for the pass's output, and the tokens drawn, still on the device."""
         if self._unseen:
-            name = self._setup.model.name
-            raise SycoError(f"{name} never passes {min(self._unseen).hook}; leave it out.")
+            place = min(self._unseen)
+            raise self._setup.model.unreachable(place, f"layer {place.layer} never computes it")
         logprobs, tokens = (None, None) if hidden is None else self._predict(hidden)
         by_device: dict[torch.device, list[torch.Tensor]] = {}
         for _, sums in self._checks:
@@ -144,10 +143,8 @@ class Readout:
     def _tap(self, place: Place, rows: torch.Tensor) -> None:
         capture, device = self._setup.capture, rows.device
         if rows.shape[1] != (width := prod(capture.layout.features[place.site])):
-            raise SycoError(
-                f"{place.hook} of {self._setup.model.name} has {rows.shape[1]} features where its "
-                f"configuration implies {width}; leave that site or layer out."
-            )
+            cause = f"it has {rows.shape[1]} features where the configuration implies {width}"
+            raise self._setup.model.unreachable(place, cause)
         if not self._reads.taps:
             return
         if self._starts is None:

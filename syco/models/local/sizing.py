@@ -63,7 +63,11 @@ def limits(model: Model, work: Workload, footprint: Footprint) -> Limits:
             return found
         capture_is_larger = _capture(model, work, blocks) > _workspace(model, batch)
         can_halve_batch = batch >= 2 * _SMALLEST_BATCH
-        if model.device.type == "cuda" and blocks > 1 and (capture_is_larger or not can_halve_batch):
+        if (
+            model.device.type == "cuda"
+            and blocks > 1
+            and (capture_is_larger or not can_halve_batch)
+        ):
             blocks //= 2
         elif can_halve_batch:
             batch //= 2

@@ -6,6 +6,7 @@ tile with only their own ancestors as keys, and tiles of like size run as one pa
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,15 +18,25 @@ _FETCH = 8
 """Fetching a key costs about as much as comparing it with this many queries."""
 
 
+class Depths(NamedTuple):
+    """What a group's mask is made from. It is far smaller than the mask."""
+
+    queries: np.ndarray
+    """(tile, query)"""
+    chains: np.ndarray
+    """(tile, query): the chain that each query is on."""
+    keys: np.ndarray
+    """(chain, key). A key that is not on the chain's path lies far in the future."""
+
+
 @dataclass(frozen=True)
 class Group:
     rows: np.ndarray
     """(tile, query): the batch's rows. Padding repeats a neighbour."""
     keys: np.ndarray
     """(tile, key): slots."""
-    distance: np.ndarray | None
-    """(tile, query, key): how many tokens back the key lies; negative for no ancestor. None for
-    a whole sequence, which needs no mask but the causal one."""
+    depths: Depths | None
+    """None for a whole sequence, which needs no mask but the causal one."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +98,6 @@ def _group(tiles: list[_Tile]) -> Group:
     # CUDA's fused attention wants a mask whose rows are aligned.
     width = -(-max(tile.keys for tile in tiles) // 8) * 8
     keys = np.empty((len(tiles), width), np.int64)
-    # Each chain's depth of each key; far in the future where the key is not on its path.
     depths = np.full((sum(len(tile.chains) for tile in tiles), width), 2**30, np.int32)
     counts, lengths, count = list[int](), list[int](), np.arange(width, dtype=np.int32)
     for index, tile in enumerate(tiles):
@@ -104,7 +114,7 @@ def _group(tiles: list[_Tile]) -> Group:
     starts, sizes = np.array([(tile.start, tile.queries) for tile in tiles]).T[..., None]
     within = np.minimum(np.arange(queries), sizes - 1)
     query = within + np.cumsum(sizes)[:, None] - sizes
-    return Group(starts + within, keys, at[query][..., None] - depths[chain[query]])
+    return Group(starts + within, keys, Depths(at[query], chain[query], depths))
 
 
 def tile(chains: Chains, call_cost: int, most_keys: int, unmasked: int) -> Tiling:

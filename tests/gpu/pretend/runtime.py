@@ -117,6 +117,8 @@ def install():
         memory_reserved=lambda device=None: CARDS.reserved[device_of(device)],
         memory_allocated=lambda device=None: CARDS.live[device_of(device)],
         empty_cache=CARDS.empty_cache,
+        get_rng_state=lambda device=None: None,
+        set_rng_state=lambda state, device=None: None,
     )
 
 
