@@ -11,11 +11,14 @@ from syco.ingest import ingest
 from syco.ingest.driver import run_plan
 from syco.ingest.hardware import Placement
 from syco.ingest.local_plan import plan_local
+from syco.judge import judge
 from syco.models.local import model_runner, sizing
 from syco.models.local.model import Model
 from syco.store.spec import blocks
 from tests.architectures import save_tiny
+from tests.experiments.judge.cubes import RATING, replies, rubric
 from tests.oracle import SITES, STUDY, assert_same_cube, write_study
+from tests.sweep import Trial
 from tests.tiny import tiny_model
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("device")]
@@ -59,6 +62,29 @@ def test_a_cube_equals_the_cpus(architecture, gpus, tmp_path):
     assert path.startswith("shared prefixes")
     assert path.endswith("on cuda, with the tree kernel" + (", CUDA graphs" if gpus == 1 else ""))
     assert_same_cube(ds, cube(study, model, tmp_path / "cpu", ("cpu",)))
+
+
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "Qwen3_5ForCausalLM"])
+def test_patches_equal_plain_hooks(architecture, tmp_path):
+    trial = Trial(save_tiny(tmp_path / "model", architecture), tmp_path)
+    trial.patch("head_out")
+    assert all(path.endswith("on cuda, with the tree kernel") for path in trial.paths)
+
+
+def test_the_judge_gives_the_cpus_scores(tmp_path):
+    judged, model = replies(tmp_path), tiny_model(tmp_path / "model")
+    options = {"rubric": rubric(tmp_path, ratings={"much": RATING}, min_mass=0), "model": model}
+    for device in ("cuda:0", "cpu"):
+        judge(
+            judged,
+            out=tmp_path / device.partition(":")[0],
+            device=device,
+            dtype="float32",
+            **options,
+        )
+    found, right = (syco.open(tmp_path / name) for name in ("cuda", "cpu"))
+    assert found.engine == ["shared prefixes on cuda, with the tree kernel"]
+    np.testing.assert_allclose(found.ratings, right.ratings, atol=1e-3)
 
 
 @pytest.mark.pretend

@@ -35,7 +35,7 @@ _Edge = tuple[torch.nn.Module, bool]
 """One of the model's own modules, and whether its input is meant or else its output."""
 
 _Setting = tuple[object, str, object, object]
-"""An attribute that a packed pass changes: its owner, its name, its own value and its value then."""
+"""An attribute that a packed pass changes: its owner and name, its own value and the new one."""
 
 
 class EnoughError(Exception):

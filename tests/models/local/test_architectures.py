@@ -7,12 +7,15 @@ import pytest
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
+import syco
 from syco import SycoError
-from syco.ingest.local_plan import plan_local
+from syco.ingest import ingest
 from syco.models.local import attention, engine
 from syco.models.sites import Place
+from tests.architectures import save_tiny
 from tests.oracle import SITES, STUDY, Oracle, assert_close, cells, ingested, tokens_of, write_study
-from tests.tiny import ARCHITECTURES, HYBRID, WINDOW, tiny_model
+from tests.sweep import Trial
+from tests.tiny import ARCHITECTURES, WINDOW, tiny_model
 
 
 def assert_equals_run_with_cache(ds, name):
@@ -25,6 +28,7 @@ def assert_equals_run_with_cache(ds, name):
             assert_close(cell[site].sel(position="last").values, np.stack(expected))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_shared_prefixes_are_exact(architecture, tmp_path, capsys):
     model = tiny_model(tmp_path / "model", architecture)
@@ -46,6 +50,7 @@ def test_real_models_are_exact(name, tmp_path, capsys):
     assert_equals_run_with_cache(ds, name)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
@@ -61,19 +66,43 @@ def test_fused_weights_experts_and_sinks_share_prefixes(architecture, settings, 
     Oracle(model).check(ds)
 
 
-@pytest.mark.parametrize(("architecture", "settings"), [("qwen3_5_text", HYBRID), ("bloom", {})])
-def test_models_that_cannot_share_run_plain(architecture, settings, tmp_path, capsys):
-    model = tiny_model(tmp_path / "model", architecture, **settings)
-    capture = {"sites": ["head_out", "resid"], "layers": [1], "positions": ["last", "response"]}
-    ds = ingested(write_study(tmp_path, capture=capture), model, tmp_path / "cube")
-    assert "plain batches" in capsys.readouterr().err
-    Oracle(model).check(ds)
+@pytest.mark.parametrize(
+    "architecture", ["BloomForCausalLM", "FalconForCausalLM", "GPTJForCausalLM"]
+)
+def test_models_that_cannot_share_run_plain(architecture, tmp_path):
+    trial = Trial(save_tiny(tmp_path / "model", architecture), tmp_path)
+    trial.default_capture()
+    trial.generation()
+    assert trial.paths == {"plain batches on cpu, with no speed-ups"}
+    assert "its attention cannot be replaced" in trial.said.getvalue()
+    with pytest.raises(SycoError, match=r"^model cannot be patched .*`intervene`\.$"):
+        trial.patch("resid")
 
 
-def test_heads_of_a_recurrent_layer_are_refused(tmp_path):
-    model = tiny_model(tmp_path / "model", "qwen3_5_text", **HYBRID)
-    with pytest.raises(SycoError, match=r"Layer 0 .* no attention.*layers: \[1\]"):
-        plan_local(write_study(tmp_path), model)
+@pytest.mark.parametrize(
+    ("rope", "path"),
+    [
+        ({"rope_type": "yarn", "original_max_position_embeddings": 40}, "shared prefixes on"),
+        ({"rope_type": "dynamic"}, "shared prefixes up to 40 tokens"),
+    ],
+)
+def test_scaled_position_encodings_extend_the_context(rope, path, tmp_path):
+    rope = rope | {"factor": 8.0, "rope_theta": 1e4}
+    model = tiny_model(tmp_path / "m", max_position_embeddings=40, rope_parameters=rope)
+    ds = ingested(write_study(tmp_path, capture={"sites": ["resid"]}), model, tmp_path / "cube")
+    assert ds.engine[0].startswith(path)
+    for cell in cells(ds):
+        assert len(tokens_of(cell)) > 40
+        # A model of its own for each prompt, since transformers keeps the longest one's encodings.
+        seen, _ = Oracle(model).run(tokens_of(cell))
+        assert_close(cell.resid.values[0, -1], seen["resid", 2][-1])
+
+
+def test_a_run_says_its_path_and_the_cube_records_it(tmp_path, capsys):
+    model, out = tiny_model(tmp_path / "model"), tmp_path / "cube"
+    ingest(write_study(tmp_path, conditions=None), model=model, out=out, device="cpu")
+    assert syco.open(out).engine == ["shared prefixes on cpu, with no speed-ups"]
+    assert capsys.readouterr().err.count("Engine: shared prefixes on cpu, with no speed-ups") == 1
 
 
 def test_the_self_check_sees_an_ignored_window(speedups, tmp_path, monkeypatch, capsys):
@@ -97,6 +126,7 @@ def test_prompts_past_an_unchecked_window_run_plain(tmp_path, monkeypatch, capsy
     Oracle(model).check(ds)
 
 
+@pytest.mark.gpu
 def test_bfloat16_shares_prefixes_and_stays_near_float32(tmp_path, capsys):
     model = tiny_model(tmp_path / "model", initializer_range=0.05)
     study = write_study(tmp_path, conditions=None)
@@ -118,6 +148,7 @@ def test_head_grams_give_the_length_of_what_a_head_writes(architecture, tmp_path
     assert z[2].numpy() @ gram @ z[2].numpy() == pytest.approx(written.square().sum().item(), 1e-4)
 
 
+@pytest.mark.gpu
 def test_logits_are_not_rounded_to_bfloat16(tmp_path):
     model = tiny_model(tmp_path / "model")
     situations = [{"story": f"Car {n}.", "a": "red", "b": "blue"} for n in range(20)]
@@ -137,7 +168,8 @@ def test_near_ties_between_experts_do_not_fail_the_self_check(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("batch_tokens", [200, 4096])
-def test_long_prompts_are_exact_whole_or_cut_across_passes(batch_tokens, tmp_path):
+def test_long_prompts_are_exact_whole_or_cut_across_passes(batch_tokens, tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "_KEPT_MASKS", 50_000)
     model, story = tiny_model(tmp_path / "model"), " ".join(f"{n} red" for n in range(90))
     situations = [{**each, "story": each["id"] + story} for each in STUDY["situations"]]
     study = write_study(tmp_path, situations=situations, conditions=None)

@@ -57,6 +57,7 @@ def test_add(model, tmp_path, capsys):
     assert_equal_to_hooks(model, tmp_path, capsys, {"add": "edit.safetensors", "scale": 0.5}, edits)
 
 
+@pytest.mark.gpu
 def test_add_from_the_follow_up_on(model, tmp_path, capsys):
     vector, tokenizer = saved(tmp_path, **{RESID: 32})[RESID], Oracle(model).tokenizer
 

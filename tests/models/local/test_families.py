@@ -1,7 +1,7 @@
 """Models as people publish them: multimodal, quantised, adapted, and with mixed layers."""
 
 import json
-import subprocess
+import re
 
 import numpy as np
 import pytest
@@ -11,39 +11,31 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from syco import SycoError
-from syco.ingest.local_plan import plan_local
+from syco.models.local.model import Model
 from syco.models.local.plain import PlainScheduler
+from syco.models.local.selfcheck import SelfCheck
+from tests.architectures import save_tiny
 from tests.oracle import STUDY, Oracle, assert_same_cube, cells, ingested, tokens_of, write_study
-from tests.tiny import ARCHITECTURES, HYBRID, tiny_model, tiny_tokenizer
+from tests.sweep import Trial
+from tests.tiny import HYBRID, tiny_model, tiny_tokenizer
 
-TEXT = {
-    **ARCHITECTURES["gemma3_text"],
-    "vocab_size": 384,
-    "initializer_range": 0.2,
-    "pad_token_id": 1,
-}
-VISION = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+TOWER = re.compile("vision|visual|projector")
 RESID = {"sites": ["resid"], "positions": ["last", "response"]}
 
 
-@pytest.fixture(autouse=True)
-def no_installer(monkeypatch):
-    started = []
-    monkeypatch.setattr(subprocess, "check_call", started.append)
-    yield
-    assert not [command for command in started if "install" in command]
-
-
-def test_a_multimodal_gemma_3_loads_without_an_installer(tmp_path, capsys):
-    vision = {**VISION, "intermediate_size": 16, "patch_size": 14}
-    config = transformers.Gemma3Config(
-        text_config=TEXT, vision_config=vision, mm_tokens_per_image=4
-    )
-    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(model := tmp_path / "model")
-    tiny_tokenizer().save_pretrained(model)
-    ds = ingested(write_study(tmp_path), model, tmp_path / "cube")
-    assert "plain batches" not in capsys.readouterr().err
-    Oracle(model).check(ds)
+@pytest.mark.parametrize("architecture", ["Gemma3", "Qwen3_5", "Qwen3VL", "Mistral3", "LlavaNext"])
+def test_a_multimodal_checkpoint_runs_without_its_vision_weights(architecture, tmp_path):
+    model = save_tiny(tmp_path / "model", f"{architecture}ForConditionalGeneration")
+    trial = Trial(model, tmp_path)
+    weights = load_file(model / "model.safetensors")
+    text = {name: each.clone() for name, each in weights.items() if not TOWER.search(name)}
+    assert len(text) < len(weights)
+    (model / "model.safetensors").unlink()
+    save_file(text, model / "model.safetensors", {"format": "pt"})
+    trial.default_capture()
+    assert all(path.startswith("shared") for path in trial.paths)
+    loaded = Model(trial.plan().source, "float32", ["cpu"]).module
+    assert not [name for name, _ in loaded.named_parameters() if TOWER.search(name)]
 
 
 def test_gemma_4_whose_layers_have_heads_of_two_widths(tmp_path, capsys):
@@ -56,8 +48,9 @@ def test_gemma_4_whose_layers_have_heads_of_two_widths(tmp_path, capsys):
     model = tiny_model(
         tmp_path / "m", "gemma4_text", **settings, head_dim=16, sliding_window=12, layer_types=kinds
     )
-    with pytest.raises(SycoError, match=r"Layer 2 .* another size.*layers: \[0, 1\]"):
-        plan_local(write_study(tmp_path), model)
+    ds = ingested(write_study(tmp_path, conditions=None, capture=None), model, tmp_path / "cube")
+    assert ds.head_out.isnull().all(set(ds.head_out.dims) - {"layer"}).values.tolist() == [0, 0, 1]
+    assert "`head_out` is left empty in layers [2]" in capsys.readouterr().err
     for n, capture in enumerate([RESID, {**RESID, "sites": ["head_out"], "layers": [0, 1]}]):
         Oracle(model).check(
             ingested(write_study(tmp_path, capture=capture), model, tmp_path / str(n))
@@ -106,6 +99,21 @@ def test_quantised_weights_give_their_values_grams(bits, error, tmp_path, monkey
         monkeypatch.setattr("syco.models.local.loading.version", lambda _: "0.48.2")
         with pytest.raises(SycoError, match=r"bitsandbytes before 0\.49"):
             ingested(study, tmp_path / "small", tmp_path / "old")
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_quantised_model_in_bfloat16_keeps_its_lens_and_shares(bits, tmp_path, capsys):
+    model = tiny_model(tmp_path / "model", hidden_size=64, initializer_range=0.05)
+    quantising = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    load(model, quantization_config=quantising, dtype=torch.bfloat16).save_pretrained(
+        tmp_path / "q"
+    )
+    tiny_tokenizer().save_pretrained(tmp_path / "q")
+    study = write_study(tmp_path, conditions=None)
+    ds = ingested(study, tmp_path / "q", tmp_path / "cube", dtype="bfloat16")
+    assert ds.engine[0].startswith("shared") and "empty" not in capsys.readouterr().err
+    assert ds.head_logit.notnull().all()
 
 
 def test_a_missing_quantiser_is_named(tmp_path):
@@ -157,6 +165,7 @@ def test_plain_models_generate_with_a_cache(architecture, settings, tmp_path, mo
             generate(self, batch)
 
     monkeypatch.setattr(PlainScheduler, "_generate", watched)
+    monkeypatch.setattr(SelfCheck, "difference", lambda *_: "something")
     ds, oracle = ingested(write_study(tmp_path, **free), model, tmp_path / "cube"), Oracle(model)
     assert "generates" not in capsys.readouterr().err
     assert widths[0] > 20 and set(widths[1:]) == {1}

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from syco.errors import SycoError
 from syco.ingest import ingest
-from syco.models.local.sampler import draw
+from syco.models.local.sampler import Method, draw
 from tests.oracle import (
     STUDY,
     Oracle,
@@ -35,6 +36,7 @@ def model(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"), "mistral", eos_token_id=[1, *range(40, 70)])
 
 
+@pytest.mark.gpu
 def test_greedy_replies_equal_transformers_and_feed_follow_ups(model, tmp_path):
     stories = [{"id": n, "story": f"Car {n} is red.", "a": "red", "b": "blue"} for n in range(6)]
     study = write_study(tmp_path, **FREE, situations=stories, generate={"max_tokens": 8})
@@ -73,12 +75,27 @@ def test_sampled_replies_depend_on_the_cell_and_seed_alone(model, tmp_path):
     assert not first.equals(replies("other", 2))
 
 
-def test_sampling_follows_the_tempered_distribution():
-    logits, count = torch.full((700,), -torch.inf), 4000
-    logits[[0, 1, 3, 255, 256, 699]] = torch.tensor([0.0, 1.0, 2.0, 0.5, -1.0, 1.5])
-    sampling = torch.column_stack([torch.full((count,), 2.0), torch.arange(count) / count])
-    shares = np.bincount(draw(logits.expand(count, -1), sampling).numpy()) / count
-    np.testing.assert_allclose(shares, (logits / 2).softmax(0), atol=1e-3)
+@pytest.mark.parametrize(("top_k", "top_p"), [(np.inf, 1), (3, 1), (np.inf, 0.6), (4, 0.7), (1, 1)])
+def test_sampling_follows_the_distribution_that_transformers_draws_from(top_k, top_p):
+    logits, count = torch.full((1, 700), -torch.inf), 4000
+    logits[0, [0, 1, 3, 255, 256, 699]] = torch.tensor([0.0, 1.0, 2.0, 0.5, -1.0, 1.5])
+    settings = np.array([(2, n / count, top_k, top_p) for n in range(count)], np.float32)
+    tokens = draw(logits.expand(count, -1), torch.from_numpy(settings), Method.of(settings))
+    kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(int(min(top_k, 700)))(None, logits / 2))
+    shares = np.bincount(tokens.numpy(), minlength=700) / count
+    np.testing.assert_allclose(shares, kept[0].softmax(0), atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 1e-6}])
+def test_a_study_that_keeps_one_candidate_gets_the_greedy_replies(cut, model, tmp_path):
+    def replies(name, **generate):
+        study = write_study(tmp_path, **FREE, generate={"max_tokens": 4, **generate})
+        return ingested(study, model, tmp_path / name).reply
+
+    greedy = replies("greedy")
+    assert replies("cut", temperature=2, **cut).equals(greedy)
+    assert not replies("whole", temperature=2).equals(greedy)
 
 
 def test_a_forced_reply_is_read_at_its_own_tokens(model, tmp_path):

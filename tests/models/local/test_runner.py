@@ -77,6 +77,7 @@ def test_layers_after_the_last_captured_do_not_run_without_verdicts(model, tmp_p
     assert_close(arrays["resid"], asked.resid.values)
 
 
+@pytest.mark.gpu
 def test_running_out_of_memory_halves_the_batch(model, tmp_path, monkeypatch, capsys):
     study = write_study(tmp_path)
     clean, packed = ingested(study, model, tmp_path / "clean"), Model.packed

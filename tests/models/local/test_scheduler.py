@@ -52,13 +52,13 @@ class Hashing:
         self.sizes.append(len(seen))
         for rows, target, _ in reads.taps:
             self.sums[target] = self.sums.get(target, 0) + sum(state(seen[row]) for row in rows)
-        tokens = [after(seen[draw.row], draw.uniform) for draw in reads.draws]
+        tokens = [after(seen[draw.row], draw.settings.uniform) for draw in reads.draws]
         self.next |= {draw.seat: token for draw, token in zip(reads.draws, tokens, strict=True)}
         return self.pending(Output([state(seen[p[0]]) + p[1] for p in reads.picks], tokens))
 
     def decode(self, step):
         seen, tokens = self.seen([self.next[s] for s in step.seats[:, 0]], step.chains), []
-        for path, (seat, _, row, _), (_, uniform) in zip(
+        for path, (seat, _, row, _), (_, uniform, _, _) in zip(
             seen, step.seats, step.sampling, strict=True
         ):
             tokens.append(after(path, uniform))

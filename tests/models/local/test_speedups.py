@@ -6,6 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers
+from accelerate import dispatch_model
 from safetensors.numpy import save_file
 
 from syco import SycoError
@@ -16,6 +18,7 @@ from syco.models.local.capture import Capture
 from syco.models.local.model import Model
 from syco.models.local.scheduler import TreeScheduler
 from syco.store.spec import blocks
+from tests.architectures import save_tiny
 from tests.oracle import SITES, STUDY, Oracle, assert_same_cube, ingested, write_study
 from tests.tiny import WINDOW, tiny_model
 
@@ -34,6 +37,7 @@ def edited(folder):
     return {"add": "edit", "start": "follow_up"}
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
@@ -62,6 +66,35 @@ def test_all_three_generate_and_edit_as_the_slowest_path_does(speedups, tmp_path
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
 
 
+def test_a_split_model_of_twelve_layers_compiles(speedups, tmp_path, monkeypatch, capsys):
+    model, load = tiny_model(tmp_path / "model", num_hidden_layers=12), loading._load_weights
+
+    def with_the_hooks_of_a_split(*arguments):
+        loaded = load(*arguments)
+        parts = [*(f"layers.{n}" for n in range(12)), "embed_tokens", "norm", "rotary_emb"]
+        places = dict.fromkeys([*(f"model.{part}" for part in parts), "lm_head"], "cpu")
+        return dispatch_model(loaded, places, force_hooks=True)
+
+    monkeypatch.setattr(loading, "_load_weights", with_the_hooks_of_a_split)
+    speedups(compiled=True)
+    torch._dynamo.utils.counters.clear()
+    ds = ingested(write_study(tmp_path, conditions=None), model, tmp_path / "cube")
+    assert ds.engine == ["shared prefixes on cpu, with compiled layers"]
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
+    Oracle(model).check(ds)
+
+
+def test_a_hybrid_compiles(speedups, tmp_path):
+    model, study = save_tiny(tmp_path / "m", "Lfm2ForCausalLM"), write_study(tmp_path, **TALKING)
+    study = study.replace(capture={"positions": ["last", "response"]})
+    slow = ingested(study, model, tmp_path / "slow")
+    speedups(compiled=True)
+    ds = ingested(study, model, tmp_path / "fast")
+    assert ds.engine == ["shared prefixes and recurrent states on cpu, with compiled layers"]
+    assert_same_cube(ds, slow)
+
+
+@pytest.mark.gpu
 def test_equal_runs_give_equal_bits(model, tmp_path):
     study = write_study(tmp_path, generate=TALKING["generate"])
     first, second = (ingested(study, model, tmp_path / name, (1, 1)) for name in "ab")
@@ -168,6 +201,6 @@ def test_a_model_that_is_too_large_gets_one_message(model, tmp_path, monkeypatch
     def full(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    monkeypatch.setattr(loading.TransformerBridge, "boot_transformers", full)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", full)
     with pytest.raises(SycoError, match=r"^\S+ does not fit in \S+ .*--gpus-per-worker.*$"):
         ingested(write_study(tmp_path), model, tmp_path / "cube")
