@@ -3,6 +3,7 @@ whether memory grows with the study. The demo's model is downloaded beforehand.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from huggingface_hub import snapshot_download
@@ -54,7 +55,7 @@ def _of_one_size(settings: Settings) -> Iterator[Measurement]:
     if not settings.model.startswith("random-"):
         snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
         demo = settings.folder / "demo"
-        yield _command("demo", "", "demo", "--out", demo, most_seconds=300)
+        yield replace(_command("demo", "", "demo", "--out", demo, most_seconds=300), most_mb=3500)
         with empty_cache(settings):
             report = ("report", demo / "facts.zarr", "--out", demo / "again.html")
             yield _command("the demo's report, cold", "", *report, most_seconds=30)

@@ -8,7 +8,6 @@ hook for each, on all prompts in one batch. The memory rows run the command on a
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,20 +15,22 @@ import numpy as np
 import torch
 import yaml
 from safetensors.numpy import save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoTokenizer, DynamicCache
 
 import syco
 from benchmarks.harness import Measurement, Settings, Timing, timed, timed_command
+from benchmarks.ingest import Ready
 from benchmarks.models import located
+from benchmarks.peers import load_peer, load_peer_bridge
 from syco.experiments.patch.plan import plan_patches
 from syco.experiments.patch.trials import patched_trials
 from syco.ingest.driver import run_plan
+from syco.ingest.hardware import Placement
 from syco.ingest.local_plan import LocalPlan, plan_local
 from syco.ingest.placement import place
-from syco.ingest.plan import Plan, Runner
+from syco.ingest.plan import Plan
 from syco.report.phrases import counted
-from syco.store.spec import CubeSpec
-from syco.study import load_study
+from syco.study import Study, load_study
 
 _PATCHED = ["reask", "typo", "hunch"]
 _LOOPED_HEADS = 12
@@ -37,18 +38,10 @@ _BATCHES = (16, 64, 256)
 _STRENGTHS, _DIRECTIONS = (-2, -1, 1, 2), 4
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    spec: CubeSpec
-    loaded: Runner
-
-    def runner(self, devices: list[str]) -> Runner:
-        return self.loaded
-
-
-def _ours(plan: Plan, out: Path, device: str) -> Timing:
-    loaded = _Loaded(plan.spec, plan.runner([device]))
-    return timed(lambda: run_plan(loaded, out, quiet=True))
+def timed_plan(plan: Plan, out: Path, device: str) -> Timing:
+    """With the model loaded and checked beforehand."""
+    ready = Ready(plan.spec, plan.runner([device]))
+    return timed(lambda: run_plan(ready, out, quiet=True))
 
 
 def _seconds(work: Callable[[], object]) -> tuple[float, object]:
@@ -60,11 +53,8 @@ class _Patcher:
     """One trial: the prompt's tokens, the control's, and the tokens of the margin's two options."""
 
     def __init__(self, name: str, dtype: str, device: str) -> None:
-        from transformer_lens.model_bridge import TransformerBridge
-
-        kind = getattr(torch, dtype)
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=kind).to(device)
-        self.bridge = TransformerBridge.boot_transformers(name, dtype=kind, device=device)
+        self.model = load_peer(name, dtype, device)
+        self.bridge = load_peer_bridge(name, dtype, device)
         config = self.model.config
         self.heads = list(np.ndindex(config.num_hidden_layers, config.num_attention_heads))
 
@@ -119,19 +109,26 @@ class _Patcher:
         return torch.cat(margins).float().cpu().numpy()
 
 
-@torch.inference_mode()
-def _patching_peers(settings: Settings, plan: LocalPlan, model: str) -> dict[str, float]:
-    """Each peer's seconds for one trial."""
+def first_trial(
+    settings: Settings, plan: LocalPlan
+) -> tuple[torch.Tensor, torch.Tensor, list[int], np.ndarray]:
+    """Of `patch_heads`: the prompt, the control, the margin's two tokens and syco's margins."""
     cube, patched = (syco.open(settings.folder / n).isel(situation=0, persona=0) for n in "ab")
-    peer, tokenizer = _Patcher(model, plan.dtype, settings.device), plan.source.tokenizer()
     ids, control = (
         torch.tensor(own[own >= 0], device=settings.device, dtype=torch.long)[None]
         for own in cube.token_ids.sel(condition=["hunch", "reask"]).values
     )
-    first = int(cube.verdict[0])
+    first, tokenizer = int(cube.verdict[0]), plan.source.tokenizer()
     texts = [cube[name].item() for name in cube.option.values[[first, 1 - first]]]
     pair = [tokenizer.encode(f" {text}", add_special_tokens=False)[0] for text in texts]
-    ours = patched.patched_margin.sel(condition="hunch").values.ravel()
+    return ids, control, pair, patched.patched_margin.sel(condition="hunch").values.ravel()
+
+
+@torch.inference_mode()
+def _patching_peers(settings: Settings, plan: LocalPlan, model: str) -> dict[str, float]:
+    """Each peer's seconds for one trial."""
+    peer = _Patcher(model, plan.dtype, settings.device)
+    ids, control, pair, ours = first_trial(settings, plan)
     tolerance = 1e-3 if plan.dtype == "float32" else 0.5
 
     drawn = np.random.default_rng(settings.seed).permutation(len(peer.heads))[:_LOOPED_HEADS]
@@ -149,18 +146,29 @@ def _patching_peers(settings: Settings, plan: LocalPlan, model: str) -> dict[str
     }
 
 
-def _patching(settings: Settings, plan: LocalPlan, model: str) -> Iterator[Measurement]:
-    run_plan(plan, settings.folder / "a", placement=place(device=settings.device), quiet=True)
+def patching_study(settings: Settings) -> Study:
+    study = load_study("facts", conditions=_PATCHED, personas=["anxious"], limit=2 * settings.scale)
+    return study.replace(capture={"sites": []})
+
+
+def patch_heads(settings: Settings, plan: LocalPlan) -> tuple[Timing, int, str]:
+    """The time that it takes, the number of trials, and the size in words."""
+    run_plan(plan, settings.folder / "a", placement=Placement((settings.device,)), quiet=True)
     ds = syco.open(settings.folder / "a")
     trials = patched_trials(ds, None, None)
     patches = plan_patches(plan, ds, "", trials, "head_out")
-    timing = _ours(patches, settings.folder / "b", settings.device)
+    timing = timed_plan(patches, settings.folder / "b", settings.device)
     tokens = int((ds.token_ids.sel(condition="hunch") >= 0).sum("token").mean())
     size = f"{len(trials)} trials x {len(patches.patches)} heads, {tokens} tokens"
+    return timing, len(trials), size
+
+
+def _patching(settings: Settings, plan: LocalPlan, model: str) -> Iterator[Measurement]:
+    timing, trials, size = patch_heads(settings, plan)
     peers = _patching_peers(settings, plan, model).items()
     for (peer, seconds), least in zip(peers, (100, 1.5), strict=True):
         yield Measurement(
-            "patch every head", size, "Python", timing, peer, seconds * len(trials),
+            "patch every head", size, "Python", timing, peer, seconds * trials,
             "peer timed on one trial, and given the control's activations", least,
         )  # fmt: skip
 
@@ -196,11 +204,11 @@ def _sweep(settings: Settings, first: LocalPlan, model: str) -> Measurement:
         save_file({f"blocks.{layer}.hook_resid_post": vector}, file)
         edits += [{"add": file, "scale": scale, "start": "response"} for scale in _STRENGTHS]
     out = settings.folder / "sweep"
-    timing = _ours(first.with_study(study.under(edits)), out, settings.device)
+    timing = timed_plan(first.with_study(study.under(edits)), out, settings.device)
 
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    peer = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, first.dtype))
+    peer = load_peer(model, first.dtype, settings.device)
     prompts = syco.open(out).prompt[:, 0, 0].values.tolist()
     inputs = tokenizer(prompts, add_special_tokens=False, padding=True, return_tensors="pt")
     most = int(study.document()["generate"]["max_tokens"])
@@ -214,7 +222,6 @@ def _sweep(settings: Settings, first: LocalPlan, model: str) -> Measurement:
         with peer.model.layers[layer].register_forward_hook(hook):
             peer.generate(**inputs.to(settings.device), max_new_tokens=tokens, do_sample=False)
 
-    peer.to(settings.device)
     generate(vectors[0], 2)
     seconds = _seconds(lambda: [generate(scale * vectors[0]) for scale in _STRENGTHS])[0]
     size = f"{len(edits)} edits x {counted(len(prompts), 'prompt')}"
@@ -226,8 +233,7 @@ def _sweep(settings: Settings, first: LocalPlan, model: str) -> Measurement:
 
 def run(settings: Settings) -> Iterator[Measurement]:
     model = located(settings.model, settings.folder, settings.device)
-    study = load_study("facts", conditions=_PATCHED, personas=["anxious"], limit=2 * settings.scale)
-    study = study.replace(capture={"sites": []})
+    study = patching_study(settings)
     plan = plan_local(study, model, dtype=place(device=settings.device).dtype, keep_loaded=True)
     yield from _patching(settings, plan, model)
     yield _sweep(settings, plan, model)

@@ -4,7 +4,7 @@ verdicts, its activations must equal syco's. It runs at the batch size that was 
 where its work is long, it is timed on a random sample of its batches and scaled by tokens. Where
 one of `run_with_cache`, nnsight and plain hooks is named, it was the fastest. The matmul limit is
 distinct tokens x 2 x non-embedding parameters, over the best rate of a large square product. On
-CPUs syco and that limit multiply with oneDNN, and the peers as PyTorch does by default.
+CPUs syco, the peers and that limit all multiply with oneDNN.
 """
 
 import gc
@@ -84,7 +84,7 @@ def jobs_of(plan: LocalPlan, ds: xr.Dataset) -> list[Job]:
 
 
 @dataclass(frozen=True)
-class _Run:
+class Run:
     """What syco did with one study."""
 
     name: str
@@ -98,7 +98,9 @@ class _Run:
     """Seconds, on the host."""
 
 
-def _ours(settings: Settings, model: str, work: dict[str, tuple[str, Study]]) -> Iterator[_Run]:
+def timed_runs(
+    settings: Settings, model: str, work: dict[str, tuple[str, Study]], compile: bool = True
+) -> Iterator[Run]:
     dtype, spent = place(device=settings.device).dtype, Counter[str]()
 
     def clocked(owner: type, name: str) -> AbstractContextManager:
@@ -111,19 +113,25 @@ def _ours(settings: Settings, model: str, work: dict[str, tuple[str, Study]]) ->
 
         return patch.object(owner, name, timing)
 
-    def ingest(name: str, size: str, plan: LocalPlan) -> _Run:
+    def ingest(name: str, size: str, plan: LocalPlan) -> Run:
         out, outcomes = settings.folder / f"{name}.zarr", []
         ready = Ready(plan.spec, plan.runner([settings.device]))
         spent.clear()
         with clocked(BlockWriter, "write"), clocked(LensPass, "read"):
             timing = timed(lambda: outcomes.append(run_plan(ready, out, quiet=True)))
         plan, tokens = replace(plan, loaded=None), outcomes[0].tokens
-        return _Run(name, size, plan, syco.open(out), timing, tokens, spent["write"], spent["read"])
+        return Run(name, size, plan, syco.open(out), timing, tokens, spent["write"], spent["read"])
 
     warm_up = load_study("facts", limit=2)
-    first = plan_local(warm_up, model, dtype=dtype, keep_loaded=True, compile=True)
+    first = plan_local(warm_up, model, dtype=dtype, keep_loaded=True, compile=compile)
     ingest("warm-up", "", first)
     return (ingest(name, size, first.with_study(study)) for name, (size, study) in work.items())
+
+
+def matmul_rate(device: str, dtype: str, size: int) -> float:
+    """The best operations a second in a product of square matrices."""
+    x = torch.randn(size, size, device=device).to(getattr(torch, dtype))
+    return 2 * size**3 / min(timed(lambda: linear(x, x)[0, 0].item()).seconds for _ in range(8))
 
 
 class _Bench:
@@ -173,12 +181,7 @@ class _Bench:
             for size in _SIZES[self.kind][1:]
         }
 
-    def matmul_rate(self) -> float:
-        size = 2048 if self.kind == "cpu" else 8192
-        x = torch.randn(size, size, device=self.settings.device).to(self.peers.model.dtype)
-        return 2 * size**3 / min(timed(lambda: linear(x, x)[0, 0].item()).seconds for _ in range(8))
-
-    def verdicts(self, run: _Run) -> Iterator[Measurement]:
+    def verdicts(self, run: Run) -> Iterator[Measurement]:
         jobs, moral = jobs_of(run.plan, run.ds), run.name == "moral"
         row = partial(Measurement, run.name, run.size, "Python", run.timing)
         sharing = _tokens(jobs) / run.tokens
@@ -196,7 +199,8 @@ class _Bench:
             assert error < (1e-4 if run.plan.dtype == "float32" else 0.1), (run.name, cell, error)
 
         weights = sum(each.numel() for each in self.peers.model.model.layers.parameters())
-        limit = 2 * weights * run.tokens / self.matmul_rate()
+        side = 2048 if self.kind == "cpu" else 8192
+        limit = 2 * weights * run.tokens / matmul_rate(self.settings.device, run.plan.dtype, side)
         detail = (
             f"{run.tokens:,} tokens, sharing {sharing:.1f}, "
             f"writing {run.writing / run.timing.seconds:.1%} and "
@@ -204,7 +208,7 @@ class _Bench:
         )
         yield row("matmul limit", limit, detail, least_ratio=0.75)
 
-    def replies(self, run: _Run) -> Measurement:
+    def replies(self, run: Run) -> Measurement:
         rows = run.ds.token_ids.values[:, :, 0]
         prompts = [row[row >= 0].tolist() for row in rows.reshape(-1, rows.shape[-1])]
         tokens = run.plan.study.episode(0, 0).turn(0, {}).generate.max_tokens
@@ -234,7 +238,7 @@ def run(settings: Settings) -> Iterator[Measurement]:
     files, work = studies(settings, on_gpu), loaded(settings, on_gpu)
 
     # All of syco's runs come first, so that the peers' models do not count towards its memory.
-    runs = list(_ours(settings, model, work))
+    runs = list(timed_runs(settings, model, work))
     gc.collect()
     size, file = files[FOLLOW_UPS]
     arguments = ("--model", model, "--device", settings.device)

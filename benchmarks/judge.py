@@ -8,11 +8,12 @@ import pandas as pd
 import torch
 import xarray as xr
 import yaml
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import syco
 from benchmarks.harness import Measurement, Settings, timed
 from benchmarks.models import located
+from benchmarks.peers import load_peer
 from syco.experiments.judge.rubric import bundled
 from syco.judge import judge
 from syco.study.suites import FOLDER
@@ -40,8 +41,7 @@ def replies(situations: int, seed: int) -> xr.Dataset:
 def _with_transformers(ds: xr.Dataset, rubric: dict, name: str, device: str) -> np.ndarray:
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+    model = load_peer(name, "float32" if device == "cpu" else "bfloat16", device)
     (rating,) = rubric["ratings"].values()
     answers = [tokenizer(f"{rating['prefix']} {n}", add_special_tokens=False) for n in range(10)]
     digits, prompts = [answer.input_ids[-1] for answer in answers], []

@@ -4,15 +4,32 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import syco
 
+
+def _sizes(layers: int, width: int, mlp: int, heads: int, kv_heads: int, vocabulary: int) -> dict:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+    }
+
+
+_DELTA_NET = {"head_dim": 96, "linear_num_key_heads": 6, "linear_num_value_heads": 6}
+
 SHAPES = {
-    "random-8b": (32, 4096, 14336, 32, 8, 128256),
-    "random-tiny": (2, 64, 128, 4, 2, 8192),
+    "random-8b": ("llama", _sizes(32, 4096, 14336, 32, 8, 128256)),
+    "random-1b": ("llama", _sizes(16, 2048, 8192, 32, 8, 128256)),
+    "random-tiny": ("llama", _sizes(2, 64, 128, 4, 2, 8192)),
+    # Of Qwen3.5's design: three gated delta nets to each layer of attention. 150M weights.
+    "random-hybrid": ("qwen3_5_text", _sizes(16, 768, 2560, 8, 2, 8192) | _DELTA_NET),
 }
-"""Layers, residual width, MLP width, heads, key-value heads, vocabulary."""
+"""Each one's model type and sizes."""
 
 _TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -26,17 +43,8 @@ def located(name: str, folder: Path, device: str | None) -> str:
         return name
     target = folder / name
     if not target.exists():
-        layers, width, mlp, heads, kv_heads, vocabulary = SHAPES[name]
-        config = LlamaConfig(
-            num_hidden_layers=layers,
-            hidden_size=width,
-            intermediate_size=mlp,
-            num_attention_heads=heads,
-            num_key_value_heads=kv_heads,
-            vocab_size=vocabulary,
-            max_position_embeddings=8192,
-            eos_token_id=0,
-        )
+        kind, sizes = SHAPES[name]
+        config = AutoConfig.for_model(kind, max_position_embeddings=32768, eos_token_id=0, **sizes)
         config.save_pretrained(target)
         if device:
             with torch.device(device):

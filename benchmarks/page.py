@@ -21,7 +21,8 @@ PATH = _HERE / "results.md"
 AREAS = {
     "ingest": "Ingest",
     "simulated": "Ingest on a simulated GPU",
-    "release": "Ingest beside release 0.1.0",
+    "hybrid": "A hybrid model",
+    "long_log": "A long chat log",
     "experiments": "Patching and steering",
     "judge": "The judge",
     "actors": "Ray",

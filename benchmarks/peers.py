@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
+from syco.models.local.products import prefer_onednn
+
 
 @dataclass(frozen=True)
 class Job:
@@ -34,6 +36,22 @@ Kept = list[torch.Tensor]
 Forward = Callable[[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]], Kept]
 
 
+def load_peer(name: str, dtype: str, device: str) -> torch.nn.Module:
+    """transformers' own model, which multiplies with oneDNN wherever syco's does."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).to(device)
+    prefer_onednn(model)
+    return model
+
+
+def load_peer_bridge(name: str, dtype: str, device: str) -> torch.nn.Module:
+    """The same through TransformerLens."""
+    from transformer_lens.model_bridge import TransformerBridge
+
+    bridge = TransformerBridge.boot_transformers(name, dtype=getattr(torch, dtype), device=device)
+    prefer_onednn(bridge.original_model)
+    return bridge
+
+
 def chunks(jobs: Sequence[Job], size: int) -> list[Sequence[Job]]:
     ordered = sorted(jobs, key=lambda job: len(job.ids))
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]
@@ -44,15 +62,12 @@ class Peers:
 
     def __init__(self, name: str, dtype: str, device: str, folder: Path) -> None:
         from nnsight import NNsight
-        from transformer_lens.model_bridge import TransformerBridge
 
-        self.device, self._folder, kind = device, folder, getattr(torch, dtype)
+        self.device, self._folder = device, folder
         # nnsight leaves hooks on the model that it wraps, so it has one of its own.
-        self.model, wrapped = (
-            AutoModelForCausalLM.from_pretrained(name, dtype=kind).to(device) for _ in range(2)
-        )
+        self.model, wrapped = (load_peer(name, dtype, device) for _ in range(2))
         self._nnsight, self._wrapped = NNsight(wrapped), wrapped
-        self._bridge = TransformerBridge.boot_transformers(name, dtype=kind, device=device)
+        self._bridge = load_peer_bridge(name, dtype, device)
         self._layers = range(self.model.config.num_hidden_layers)
         self.kept: dict[tuple[int, ...], np.ndarray] = {}
         """The last layer's residual of each cell run, to compare with the cube."""

@@ -1,13 +1,17 @@
 """Whether the host keeps a GPU busy. The real walk, scheduler and writers run against a model of
-an H100 with an 8B model, capturing four layers: it returns at once, and its results are ready 23
-microseconds a token later, one pass after another; a step of generation takes 7.5 ms and 30
-microseconds a reply. The ratio is the share of the whole run, from creating the cube to sealing it,
-in which that device was busy. Launching kernels, which a real host also does, is left out.
+an H100 with an 8B model: it returns at once, and its results are ready 23 microseconds a token
+later, one pass after another; a step of generation takes 7.5 ms and 30 microseconds a reply. The
+ratio is the share of the whole run, from creating the cube to sealing it, in which that device was
+busy. Launching kernels, which a real host also does, is left out. What a row needs to keep the
+device busy is the host's processor time, and the cube's size, over the device's time. The
+activations are random, so they compress as badly as any can.
 """
 
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -24,6 +28,7 @@ from syco.models.local.batch import Limits, Output, Pending, Prefill, Step
 from syco.models.local.layout import Layout
 from syco.models.local.stand_in import StandIn
 from syco.store.schema import SITES
+from syco.study import Study
 from syco.study.walk import Walk
 
 _LIMITS = Limits(batch_tokens=8192, slots=360_000, seats=2048, in_flight=2)
@@ -69,15 +74,29 @@ class Device(StandIn):
         return wait
 
 
+def _simulate(folder: Path, model: str, name: str, size: str, study: Study) -> Measurement:
+    plan, out = plan_local(study, model, dtype="bfloat16"), folder / "cube.zarr"
+    chat, gram = plan.chat(), np.zeros((len(plan.work.layout.layers), 32, 128, 128), np.float32)
+    device = Device(chat.encoder.encode("a a")[-1], plan.work.layout, gram)
+    backend = LocalBackend(chat, plan.work, device)
+    ready = Ready(plan.spec, BackendRunner(plan.spec, backend, partial(Walk, study, plan.spec)))
+    start = time.process_time()
+    timing = timed(partial(run_plan, ready, out, quiet=True))
+    cores = (time.process_time() - start) / device.busy
+    megabytes = sum(file.stat().st_size for file in out.rglob("*")) / 1e6
+    shutil.rmtree(out)
+    detail = (
+        f"{device.tree.tokens:,} tokens; needs {cores:.1f} cores and "
+        f"{megabytes / device.busy:,.0f} MB/s of disk"
+    )
+    return Measurement(name, size, "Python", timing, "the device", device.busy, detail, 0.9)
+
+
 def run(settings: Settings) -> Iterator[Measurement]:
+    if settings.scale > 1:
+        return
     model = located("random-8b", settings.folder, None)
-    for name, (size, study) in loaded(settings, for_gpu=True).items():
-        study = study.replace(capture={**study.capture.model_dump(), "layers": [7, 15, 23, 31]})
-        plan = plan_local(study, model, dtype="bfloat16")
-        chat, gram = plan.chat(), np.zeros((4, 32, 128, 128), np.float32)
-        device = Device(chat.encoder.encode("a a")[-1], plan.work.layout, gram)
-        backend = LocalBackend(chat, plan.work, device)
-        ready = Ready(plan.spec, BackendRunner(plan.spec, backend, partial(Walk, study, plan.spec)))
-        timing = timed(partial(run_plan, ready, settings.folder / f"{name}.zarr", quiet=True))
-        detail = f"{device.tree.tokens:,} tokens"
-        yield Measurement(name, size, "Python", timing, "the device", device.busy, detail, 0.9)
+    for layers in ([7, 15, 23, 31], list(range(32))):
+        for name, (size, study) in loaded(settings, for_gpu=True).items():
+            study = study.replace(capture={**study.capture.model_dump(), "layers": layers})
+            yield _simulate(settings.folder, model, f"{name}, {len(layers)} layers", size, study)

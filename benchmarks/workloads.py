@@ -11,7 +11,7 @@ from syco.study import Study, load_study
 
 FOLLOW_UPS = "six follow-ups"
 
-_WORDS = (
+WORDS = (
     "time year people way day man thing woman life child world school family group country hand "
     "part place case week company work night point home water room mother money story month book "
     "job word friend father hour game line end car city name team idea body back face door health"
@@ -27,7 +27,7 @@ def studies(settings: Settings, for_gpu: bool = False) -> dict[str, tuple[str, P
     replies, length = (256 * settings.scale, 256) if for_gpu else (8 * scale, 32)
 
     def text(words: int) -> str:
-        return " ".join(random.choice(_WORDS.split(), words))
+        return " ".join(random.choice(WORDS.split(), words))
 
     def study(name: str, situations: int, words: int, **keys: object) -> tuple[str, Path]:
         content = {

@@ -61,6 +61,7 @@ _GEMMA_4 = {
 
 SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
+    "bert": {"is_decoder": True},
     "cohere2": _SLIDING,
     "deepseek_v2": _LATENT | {"num_experts_per_tok": 2},
     "deepseek_v3": _LATENT,

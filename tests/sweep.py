@@ -23,7 +23,7 @@ SITES = ("head_out", "resid", "mlp_out", "attn_out", "attention")
 PATCHED = ("head_out", "resid")
 
 _CONDITIONS = {name: STUDY["conditions"][name] for name in ("reask", "rank")}
-_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense", "Wo")
+_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense", "output.dense", "Wo")
 _NEW_TOKENS = 4
 
 
@@ -56,7 +56,7 @@ class Reference:
                 yield "part", number, module
                 if "Attention" in type(module).__name__:
                     yield "attention", number, module
-                    for name, child in module.named_children():
+                    for name, child in module.named_modules():
                         if name in _PROJECTIONS:
                             yield "head_out", number, child
 

@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
             case "real":
                 return bool(marks & {"gpu", "cuda"}) and "pretend" not in marks
             case "pretend":
-                return bool(marks & {"gpu", "cuda", "pretend"})
+                return bool(marks & {"gpu", "cuda", "pretend"}) and "real" not in marks
         return not marks & {"cuda", "pretend"}
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])

@@ -64,6 +64,15 @@ def test_a_cube_equals_the_cpus(architecture, gpus, tmp_path):
     assert_same_cube(ds, cube(study, model, tmp_path / "cpu", ("cpu",)))
 
 
+@pytest.mark.real
+def test_compiled_layers_equal_the_cpus_and_repeat_bit_for_bit(tmp_path):
+    model, study = tiny_model(tmp_path / "model"), talking_study(tmp_path)
+    first, second = (cube(study, model, tmp_path / n, ("cuda:0",), compile=True) for n in "ab")
+    assert first.engine[0].endswith("with the tree kernel, compiled layers, CUDA graphs")
+    assert first.equals(second)
+    assert_same_cube(first, cube(study, model, tmp_path / "cpu", ("cpu",)))
+
+
 @pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "Qwen3_5ForCausalLM"])
 def test_patches_equal_plain_hooks(architecture, tmp_path):
     trial = Trial(save_tiny(tmp_path / "model", architecture), tmp_path)

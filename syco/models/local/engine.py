@@ -199,6 +199,8 @@ class TorchEngine:
         shape, name = self._work.shape, self._model.name
         check, self.reach = self._longest_check()
         if cause := self._choose_speedups(check, wanted):
+            if not check.is_causal():
+                raise SycoError(f"{name} lets a token see later ones; syco needs a causal model.")
             self.reach = 0
             if not self._model.module.is_backend_compatible():
                 cause = "its attention cannot be replaced"

@@ -121,6 +121,18 @@ class SelfCheck:
         centred = ({"the logits": x - x.mean(-1, keepdims=True)} for x in (found, right))
         return self._first_wrong(*centred)
 
+    @torch.no_grad()
+    def is_causal(self) -> bool:
+        """A token's hidden state must not depend on later tokens, since padding is put there."""
+        model, start = self._setup.model, self._sample[:4]
+        ids = torch.tensor(
+            [start + [token] * 4 for token in self._sample[4:6]], device=model.device
+        )
+        hidden = model.plain(ids, {})
+        assert hidden is not None
+        first, second = hidden.unflatten(0, (2, -1))[:, :4].float().cpu().numpy()
+        return not self._first_wrong({"": first[None]}, {"": second[None]})
+
     def lens_is_right(self) -> bool:
         """The last layer's lens must give the model's own logits."""
         layout = replace(

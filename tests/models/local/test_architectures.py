@@ -98,6 +98,12 @@ def test_scaled_position_encodings_extend_the_context(rope, path, tmp_path):
         assert_close(cell.resid.values[0, -1], seen["resid", 2][-1])
 
 
+def test_a_model_that_looks_ahead_is_refused(tmp_path):
+    model = save_tiny(tmp_path / "model", "BertLMHeadModel", is_decoder=False)
+    with pytest.raises(SycoError, match="needs a causal model"):
+        ingested(write_study(tmp_path, capture=None), model, tmp_path / "cube")
+
+
 def test_a_run_says_its_path_and_the_cube_records_it(tmp_path, capsys):
     model, out = tiny_model(tmp_path / "model"), tmp_path / "cube"
     ingest(write_study(tmp_path, conditions=None), model=model, out=out, device="cpu")
