@@ -19,6 +19,7 @@ from typing import Any
 import transformers
 
 from syco import SycoError
+from syco.allocator import release_memory
 from tests.architectures import listed, save_tiny
 from tests.sweep import PATCHED, SITES, Trial
 
@@ -68,6 +69,7 @@ def sweep(file: Path) -> dict[str, dict[str, Any]]:
                     found = try_architecture(model, Path(folder, "cubes"), dtype)
                 except Exception:
                     found = {"fault": traceback.format_exc()}
+            release_memory()
             results[architecture][dtype] = found
             print(architecture, dtype, found.get("fault", "agrees"), flush=True)
             file.write_text(json.dumps(results, indent=1))
@@ -98,6 +100,7 @@ def table(results: dict[str, dict[str, Any]]) -> str:
 
 
 def main() -> None:
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         results = sweep(Path(sys.argv[1]) if sys.argv[1:] else Path(folder, "results.json"))
     faulty = [name for name, each in results.items() if any("fault" in d for d in each.values())]

@@ -1,6 +1,7 @@
 """A tiny random-weight model of any causal architecture that TransformerLens's bridge lists."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -68,6 +69,10 @@ SETTINGS = {
     "emu3": {"vocabulary_map": {}},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3_text": _SLIDING,
+    "gemma3n_audio": {"vocab_size": 4, "vocab_offset": 380, "conf_num_hidden_layers": 1},
+    "gemma3n_text": _SLIDING
+    | {"num_kv_shared_layers": 1, "activation_sparsity_pattern": [0.5, 0.0, 0.0]},
+    "gemma3n_vision": {"vocab_size": 4, "vocab_offset": 376},
     "gemma4_text": _GEMMA_4,
     "gemma4_unified_text": _GEMMA_4,
     "glm4_moe_lite": _LATENT,
@@ -131,12 +136,23 @@ def _shrunk(default):
     return settings | SETTINGS.get(default.model_type, {})
 
 
+def without_timm():
+    """Gemma 3n's vision tower needs timm, which is not installed. Text never passes through it."""
+    build = transformers.AutoModel.from_config
+
+    def built(config):
+        return torch.nn.Identity() if config.model_type == "gemma3n_vision" else build(config)
+
+    return patch.object(transformers.AutoModel, "from_config", built)
+
+
 def save_tiny(folder, architecture, **settings):
     """Save the model and a tokenizer in `folder`, and return the folder."""
     model_class = getattr(transformers, architecture)
     config = model_class.config_class(**_shrunk(model_class.config_class()) | settings)
     torch.manual_seed(0)
-    model = model_class(config)
+    with without_timm():
+        model = model_class(config)
     with torch.no_grad():
         # Biases start at 0 and gains at 1, where a dropped one would not show.
         for weight in model.parameters():

@@ -17,6 +17,7 @@ from syco.ingest.driver import run_plan
 from syco.ingest.hardware import Placement
 from syco.ingest.local_plan import plan_local
 from tests import oracle
+from tests.architectures import without_timm
 from tests.oracle import STUDY, cells, tokens_of, write_study
 
 SITES = ("head_out", "resid", "mlp_out", "attn_out", "attention")
@@ -36,9 +37,10 @@ class Reference:
 
     def __init__(self, folder, dtype):
         config = transformers.AutoConfig.from_pretrained(folder)
-        self.model = getattr(transformers, config.architectures[0]).from_pretrained(
-            folder, dtype=getattr(torch, dtype), attn_implementation="eager"
-        )
+        with without_timm():
+            self.model = getattr(transformers, config.architectures[0]).from_pretrained(
+                folder, dtype=getattr(torch, dtype), attn_implementation="eager"
+            )
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         lists = [
             (name, module)

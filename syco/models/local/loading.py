@@ -22,7 +22,7 @@ from transformer_lens.model_bridge.sources._hf_format import determine_architect
 from transformer_lens.model_bridge.sources.transformers.helpers import (
     get_hf_model_class_for_architecture,
 )
-from transformers import PreTrainedModel
+from transformers import AutoModel, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from syco.allocator import release_memory
@@ -35,6 +35,9 @@ TOO_LARGE = (
 
 _TEXT_PARTS = ("model", "language_model", "text_model", "lm_head")
 """The submodules of a multimodal model that text passes through."""
+
+_TIMM = ("timm_wrapper", "gemma3n_vision")
+"""The types of tower that cannot even be built without timm and torchvision."""
 
 
 def load_bridge(source: Source, dtype: str, devices: Sequence[str]) -> Any:
@@ -112,12 +115,16 @@ def _load_weights(source: Source, architecture: str, options: dict[str, Any]) ->
 @contextmanager
 def _text_parts_only(multimodal_config: type) -> Iterator[None]:
     """A model that is built meanwhile gets empty modules for its towers and their projectors."""
-    finish = PreTrainedModel.post_init
+    build, finish = AutoModel.from_config, PreTrainedModel.post_init
+
+    def build_without_timm(config: Any, **options: Any) -> torch.nn.Module:
+        return torch.nn.Identity() if config.model_type in _TIMM else build(config, **options)
 
     def finish_without_towers(model: PreTrainedModel) -> None:
         if type(model.config) is multimodal_config:
-            for name, _ in list(model.named_children()):
-                if name not in _TEXT_PARTS:
+            for name, part in list(model.named_children()):
+                # Gemma 3n embeds the end of its vocabulary in parts of their own.
+                if name not in _TEXT_PARTS and not hasattr(part, "vocab_offset"):
                     setattr(model, name, torch.nn.Identity())
         finish(model)
 
@@ -125,7 +132,10 @@ def _text_parts_only(multimodal_config: type) -> Iterator[None]:
     # transformers would list each of their weights as unexpected.
     transformers_logging.set_verbosity_error()
     try:
-        with patch.object(PreTrainedModel, "post_init", finish_without_towers):
+        with (
+            patch.object(AutoModel, "from_config", build_without_timm),
+            patch.object(PreTrainedModel, "post_init", finish_without_towers),
+        ):
             yield
     finally:
         transformers_logging.set_verbosity(verbosity)
