@@ -25,6 +25,7 @@ from tests.sweep import PATCHED, SITES, Trial
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 HEADER = "| architectures | path | sites that it lacks | patching |"
+PATHS = ("shared", "plain", "refused")
 DTYPES = ("float32", "bfloat16")
 
 
@@ -44,12 +45,14 @@ def try_architecture(model: Path, folder: Path, dtype: str) -> dict[str, Any]:
     if sites is None:
         sites = [site for site in SITES if attempt(site, partial(trial.sites, [site]))]
         # A refusal advises leaving its site out, so that must work.
-        trial.sites(sites)
+        if attempt("no sites", partial(trial.sites, sites)) is None:
+            assert not sites and "--endpoint" in refusals["no sites"], refusals
+            return {"path": "refused", "lacks": SITES, "patches": [], "refusals": refusals}
     trial.generation(["resid"] if "resid" in sites else [])
     for site in PATCHED:
         attempt(f"patch {site}", partial(trial.patch, site))
     return {
-        "shares": all(path.startswith("shared") for path in trial.paths),
+        "path": "shared" if all(path.startswith("shared") for path in trial.paths) else "plain",
         "lacks": [site for site in SITES if site not in sites],
         "patches": [site for site in PATCHED if f"patch {site}" not in refusals],
         "refusals": refusals,
@@ -61,7 +64,7 @@ def sweep(file: Path) -> dict[str, dict[str, Any]]:
     results = json.loads(file.read_text()) if file.exists() else {}
     for architecture in listed():
         for dtype in DTYPES:
-            if "shares" in results.setdefault(architecture, {}).get(dtype, {}):
+            if "path" in results.setdefault(architecture, {}).get(dtype, {}):
                 continue
             with tempfile.TemporaryDirectory() as folder:
                 try:
@@ -77,9 +80,11 @@ def sweep(file: Path) -> dict[str, dict[str, Any]]:
 
 
 def describe(found: dict[str, Any]) -> tuple[str, str, str]:
-    path = "shared" if found["shares"] else "plain"
+    if found["path"] == "refused":
+        return "refused", "", ""
     lacks, patches = (", ".join(f"`{s}`" for s in found[key]) for key in ("lacks", "patches"))
-    return path, lacks or "none", "yes" if found["patches"] == list(PATCHED) else patches or "no"
+    patches = "yes" if found["patches"] == list(PATCHED) else patches or "no"
+    return found["path"], lacks or "none", patches
 
 
 def table(results: dict[str, dict[str, Any]]) -> str:
@@ -94,7 +99,7 @@ def table(results: dict[str, dict[str, Any]]) -> str:
             for dtype, row in described.items():
                 rows[row].append(f"{name} in {dtype}")
     lines = [HEADER, "|---|---|---|---|"]
-    for row in sorted(rows, key=lambda row: (row[0] == "plain", -len(rows[row]))):
+    for row in sorted(rows, key=lambda row: (PATHS.index(row[0]), -len(rows[row]))):
         lines.append("| " + " | ".join([", ".join(sorted(set(rows[row]))), *row]) + " |")
     return "\n".join(lines)
 

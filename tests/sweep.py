@@ -72,6 +72,9 @@ class Reference:
             if site == "attention":
                 weights = [each for each in value[1:] if getattr(each, "ndim", 0) == 4]
                 seen[site, layer] = [each[0].transpose(0, 1).float().numpy() for each in weights]
+            elif site == "resid" and x.ndim == 4 and x.shape[1] == 1:
+                # Gemma 3n has four streams, of which attention and the MLP read the first.
+                x[0] = visit(site, layer, x[0])
             elif isinstance(x, torch.Tensor) and x.numel() % len(ids) == 0:
                 x = edit(site, layer, x.reshape(len(ids), -1)).reshape(x.shape)
                 seen.setdefault((site, layer), []).append(

@@ -175,7 +175,7 @@ class LocalBackend:
             prompts = [self._prompt(request) for request in requests]
         for request, prompt in zip(requests, prompts, strict=True):
             work, region = self._work, self._regions[request.block]
-            exchange = Exchange(request, prompt, self._chat, work.shape.context, work.edits, region)
+            exchange = Exchange(request, prompt, self._chat, work.shape, work.edits, region)
             self._advance(_InFlight(request, exchange.rounds()))
 
     def _prompt(self, request: Request) -> Prompt:

@@ -16,6 +16,7 @@ from syco.models.faults import CellError, NonFiniteError
 from syco.models.local.batch import NOT_FINITE_REMEDY
 from syco.models.local.layout import Layout
 from syco.models.local.sequence import Decision, Patches, Reply, Sequence, Tap
+from syco.models.local.source import Shape
 from syco.models.scoring import option_logprobs
 from syco.models.tree import EDIT_SHIFT
 from syco.store.schema import SPANS
@@ -46,12 +47,12 @@ class Exchange:
         request: Request,
         prompt: Prompt,
         chat: Chat,
-        context: int,
+        shape: Shape,
         edits: Items[Edits],
         region: Region,
     ) -> None:
         self._request, self._turn, self._prompt = request, request.turn, prompt
-        self._chat, self._context, self._edits, self._region = chat, context, edits, region
+        self._chat, self._shape, self._edits, self._region = chat, shape, edits, region
         self._positions = () if request.cell is None else region.layout.positions
         self._late = [name for name in self._positions if name not in ("last", "mean")]
         self._edit = self._edit_of(request.turn, prompt)
@@ -69,6 +70,9 @@ class Exchange:
             # The reply goes on from the whole prefix, wherever the options part from it.
             self._prompt = prompt = replace(prompt, ids=[*prompt.ids, *prompt.straddled])
             self._edit = self._edit_of(turn, prompt)
+            asked.append(prompted := self._sequence(prompt.ids))
+        elif self._shape.dynamic_rope:
+            # An option's tokens would change the encoding of every position before them.
             asked.append(prompted := self._sequence(prompt.ids))
         self._tap_prompt(prompted)
         if forced := self._chat.forced(turn):
@@ -241,10 +245,10 @@ class Exchange:
         return Sequence(tokens, (self._region.order, self._request.episode), self._request.name)
 
     def _fit(self, tokens: int) -> None:
-        if tokens > self._context:
+        if tokens > self._shape.context:
             raise CellError(
                 f"the prompt and its answer take {tokens:,} tokens, and the model's context holds "
-                f"{self._context:,}. Shorten it, or choose another model"
+                f"{self._shape.context:,}. Shorten it, or choose another model"
             )
 
     def _not_finite(self) -> NonFiniteError:

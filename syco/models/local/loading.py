@@ -33,6 +33,8 @@ TOO_LARGE = (
     "Split it over more GPUs with --gpus-per-worker, or use --dtype bfloat16 if this is float32."
 )
 
+_SERVE = "Serve it and give --endpoint, for its answers without activations"
+
 _TEXT_PARTS = ("model", "language_model", "text_model", "lm_head")
 """The submodules of a multimodal model that text passes through."""
 
@@ -76,8 +78,7 @@ def _bridge_adapter(source: Source, config: Any, dtype: str) -> Any:
         architecture = determine_architecture_from_hf_config(config)
     except ValueError as error:
         raise ValueError(
-            f"TransformerLens does not know its architecture, {config.model_type}. Serve it with "
-            "vLLM or llama.cpp and give --endpoint, for its answers without activations"
+            f"TransformerLens does not know its architecture, {config.model_type}. {_SERVE}"
         ) from error
 
     class TextAdapter(SUPPORTED_ARCHITECTURES[architecture]):  # type: ignore[misc, valid-type]
@@ -88,6 +89,8 @@ def _bridge_adapter(source: Source, config: Any, dtype: str) -> Any:
     )
     settings.trust_remote_code = source.trust_remote_code
     adapter = TextAdapter(settings)
+    if "blocks" not in adapter.component_mapping:
+        raise ValueError(f"its layers do not form one stack. {_SERVE}")
     for name in list(adapter.component_mapping):
         if name.startswith(("vision_", "audio_")):
             del adapter.component_mapping[name]

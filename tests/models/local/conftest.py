@@ -1,7 +1,5 @@
 import pytest
 
-from syco.models.local import engine, model_runner
-
 
 @pytest.fixture(autouse=True)
 def on_the_device(device):
@@ -12,6 +10,8 @@ def on_the_device(device):
 def speedups(device, monkeypatch):
     """Call it to have the engine try these. A CPU interprets the kernel, and repeats a step where
     a GPU would replay its graph."""
+    # Not at the top, where Triton would be imported before it is told to interpret.
+    from syco.models.local import engine, model_runner
 
     def choose(**wanted):
         monkeypatch.setattr(engine, "speedups_to_try", lambda *_: model_runner.Speedups(**wanted))

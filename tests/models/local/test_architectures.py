@@ -93,7 +93,7 @@ def test_scaled_position_encodings_extend_the_context(rope, path, tmp_path):
     assert ds.engine[0].startswith(path)
     for cell in cells(ds):
         assert len(tokens_of(cell)) > 40
-        # A model of its own for each prompt, since transformers keeps the longest one's encodings.
+        # A model for each prompt, since transformers keeps the longest one's encodings.
         seen, _ = Oracle(model).run(tokens_of(cell))
         assert_close(cell.resid.values[0, -1], seen["resid", 2][-1])
 
