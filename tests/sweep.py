@@ -74,7 +74,7 @@ class Reference:
                 seen[site, layer] = [each[0].transpose(0, 1).float().numpy() for each in weights]
             elif site == "resid" and x.ndim == 4 and x.shape[1] == 1:
                 # Gemma 3n has four streams, of which attention and the MLP read the first.
-                x[0] = visit(site, layer, x[0])
+                x[0] = visit(site, layer, x[0].clone())
             elif isinstance(x, torch.Tensor) and x.numel() % len(ids) == 0:
                 x = edit(site, layer, x.reshape(len(ids), -1)).reshape(x.shape)
                 seen.setdefault((site, layer), []).append(

@@ -121,7 +121,8 @@ class Readout:
         """What waits for the pass's output, and the tokens drawn, still on the device."""
         if self._unseen:
             place = min(self._unseen)
-            raise self._setup.model.unreachable(place, f"layer {place.layer} never computes it")
+            cause = f"a pass never reaches its hook in layer {place.layer}"
+            raise self._setup.model.unreachable(place, cause)
         logprobs, tokens = (None, None) if hidden is None else self._predict(hidden)
         by_device: dict[torch.device, list[torch.Tensor]] = {}
         for _, sums in self._checks:

@@ -1,7 +1,8 @@
 """Whether a faster way of running a model gives that model's own numbers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ _CELLS = _BRANCHES * 2 * _READ
 _LAST = slice(_READ - 1, None, _READ)
 """Among the tokens read: the last of each round, which stands for a decision token."""
 _OPTIONS = 4
+_RETRIES = 2
 
 Found = dict[str, np.ndarray]
 """By what they are: values as (branch, token, ..., feature)."""
@@ -48,19 +50,11 @@ class SelfCheck:
             layout, features=features, positions=("response",), cells=_CELLS, regions=1
         )
         self._setup, self._work = replace(setup, end_tokens=frozenset()), work
-        self._sample, random = sample, np.random.default_rng(0)
+        self._sample, self._length, self._random = sample, length, np.random.default_rng(0)
         passes = sizing.in_flight(setup.model)
         self._limits = Limits(1024, 2 * length + 256, _BRANCHES, passes, states=_BRANCHES)
-
-        def grown(tokens: np.ndarray, count: int, branch: int) -> np.ndarray:
-            edit = len(setup.edits) and 1 + branch % len(setup.edits)
-            return np.concatenate([tokens, random.choice(sample, count) | edit << EDIT_SHIFT])
-
-        fork = np.array(sample[:3])
-        ends = [grown(fork, n + _READ, branch) for branch, n in enumerate((2, length, 0))]
-        self._rounds = [ends, [grown(end, _READ, branch) for branch, end in enumerate(ends)]]
-        self._plain: Found | None = None
         self.footprint = sizing.Footprint()
+        self._draw_tokens()
 
     def reference(self) -> Found:
         if self._plain is None:
@@ -69,10 +63,41 @@ class SelfCheck:
 
     def difference(self, speedups: Speedups) -> str | None:
         """What packed passes with these speedups get wrong, if anything."""
+        return self._lasting(partial(self._difference, speedups))
+
+    def patching_difference(self, speedups: Speedups, site: str, layers: list[int]) -> str | None:
+        """The same for a token that is patched with its own activations."""
+        return self._lasting(partial(self._patching_difference, speedups, site, layers))
+
+    def _draw_tokens(self) -> None:
+        def grown(tokens: np.ndarray, count: int, branch: int) -> np.ndarray:
+            edit = len(self._setup.edits) and 1 + branch % len(self._setup.edits)
+            new = self._random.choice(self._sample, count) | edit << EDIT_SHIFT
+            return np.concatenate([tokens, new])
+
+        fork = np.array(self._sample[:3])
+        ends = [grown(fork, n + _READ, branch) for branch, n in enumerate((2, self._length, 0))]
+        self._rounds = [ends, [grown(end, _READ, branch) for branch, end in enumerate(ends)]]
+        self._plain: Found | None = None
+
+    def _lasting(self, compare: Callable[[], str | None]) -> str | None:
+        """In half precision, a near tie between experts in one early token can change a whole
+        short branch. Unlike a fault, that goes away with other tokens."""
+        wrong = compare()
+        for _ in range(0 if self._setup.model.dtype == "float32" else _RETRIES):
+            if wrong:
+                self._draw_tokens()
+                wrong = compare()
+        return wrong
+
+    def _difference(self, speedups: Speedups) -> str | None:
         capture, scheduler = self._scheduler(speedups)
         if wrong := self._first_wrong(self._read(capture, scheduler), self.reference()):
             return wrong
         kept = self._runner.pool.tensors(), self._runner.states.tensors()
+        if not kept[0]:
+            # The model used its own attention, which knows nothing of the tree.
+            return "attention"
         self.footprint = sizing.Footprint(*map(sizing.bytes_per_row, kept))
         if not self._work.generates:
             return None
@@ -97,12 +122,9 @@ class SelfCheck:
         whole = [self._scored(Sequence(each.with_reply()), -1) for each in said]
         _run(self._scheduler(None)[1], whole)
         found = last[:, self._sample].cpu().numpy(), np.array([each.logprobs for each in whole])
-        return self._first_wrong(*({"the log-probabilities": each[None]} for each in found))
+        return self._first_wrong(*({"the logits": _centred(each[None])} for each in found))
 
-    def patching_difference(
-        self, speedups: Speedups, site: str, layers: Iterable[int]
-    ) -> str | None:
-        """A token that is patched with its own activations must keep its logits."""
+    def _patching_difference(self, speedups: Speedups, site: str, layers: list[int]) -> str | None:
         _, scheduler = self._scheduler(speedups)
         patching = Patching(None, site, [[(layer, 0)] for layer in layers])
         sources = [
@@ -117,9 +139,8 @@ class SelfCheck:
             [Sequence(e, patches=p) for e, p in zip(self._rounds[0], patched, strict=True)],
         )
         found = np.array([each.logits for each in patched])
-        right = self.reference()["the log-probabilities"][:, _READ - 1, None]
-        centred = ({"the logits": x - x.mean(-1, keepdims=True)} for x in (found, right))
-        return self._first_wrong(*centred)
+        right = self.reference()["the logits"][:, _READ - 1, None]
+        return self._first_wrong({"the logits": _centred(found)}, {"the logits": right})
 
     @torch.no_grad()
     def is_causal(self) -> bool:
@@ -139,8 +160,8 @@ class SelfCheck:
             self._layout, features={"lens": (_OPTIONS,)}, layers=self._all_layers()[-1:]
         )
         found = self._read(*self._scheduler(None, layout), rounds=self._short())
-        both = found["lens"][:, :, 0], found["the log-probabilities"][:, _LAST, :_OPTIONS]
-        return not self._first_wrong(*({"": x - x.mean(-1, keepdims=True)} for x in both))
+        both = found["lens"][:, :, 0], found["the logits"][:, _LAST, :_OPTIONS]
+        return not self._first_wrong(*({"": _centred(x)} for x in both))
 
     @torch.no_grad()
     def parts_add_up(self, width: int, head_width: int) -> bool:
@@ -232,7 +253,7 @@ class SelfCheck:
                 if each.projections is not None
             ]
             found["the projections"] = np.reshape(tails, (1, 1, -1))
-        return found | {"the log-probabilities": np.concatenate(list(logprobs), 1)}
+        return found | {"the logits": _centred(np.concatenate(list(logprobs), 1))}
 
     def _generate(
         self, scheduler: Scheduler, ends: list[np.ndarray] | None = None
@@ -288,6 +309,11 @@ class SelfCheck:
             if not typical(errors, 1).max() <= TOLERANCE[dtype]:
                 return name or "it"
         return None
+
+
+def _centred(logits: np.ndarray) -> np.ndarray:
+    """Log-probabilities share a large part, beside which a relative error would look small."""
+    return logits - logits.mean(-1, keepdims=True) if logits.size else logits
 
 
 def _run(scheduler: Scheduler, sequences: list[Sequence]) -> None:

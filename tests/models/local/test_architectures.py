@@ -122,6 +122,17 @@ def test_the_self_check_sees_an_ignored_window(speedups, tmp_path, monkeypatch, 
     Oracle(model).check(ds)
 
 
+def test_the_self_check_sees_a_fault_in_bfloat16_by_the_logits_alone(
+    speedups, tmp_path, monkeypatch
+):
+    speedups()
+    mask = attention._mask
+    monkeypatch.setattr(attention, "_mask", lambda distance, _, dtype: mask(distance, None, dtype))
+    model = tiny_model(tmp_path / "model", "mistral", initializer_range=0.1)
+    study = write_study(tmp_path, conditions=None, capture={"sites": []})
+    assert ingested(study, model, tmp_path / "c", dtype="bfloat16").engine[0].startswith("plain")
+
+
 def test_prompts_past_an_unchecked_window_run_plain(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(engine, "_LONGEST_WINDOW", 10)
     model = tiny_model(tmp_path / "model", "mistral", sliding_window=70)
