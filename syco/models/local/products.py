@@ -1,5 +1,6 @@
 """Matrix products at the device's best rate and precision."""
 
+import os
 import platform
 from functools import partial
 from itertools import chain
@@ -15,6 +16,10 @@ _ONEDNN_FROM = 1 << 16
 def prefer_onednn(model: torch.nn.Module) -> bool:
     """Give oneDNN the linear layers that suit it, and say whether there are any."""
     suited = [m for m in model.modules() if type(m) is torch.nn.Linear and _suits_onednn(m.weight)]
+    if suited:
+        # oneDNN and torch each keep 1,024 kernels by default, which take 3 MB for each batch size.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
     for module in suited:
         module.forward = partial(linear, weight=module.weight, bias=module.bias)
     return bool(suited)

@@ -101,7 +101,7 @@ def _filling(model: Model, work: Workload, footprint: Footprint, batch: int, blo
     """What the study can use of the memory that such a batch and so many blocks leave."""
     passes, seats, states = in_flight(model), _SEATS.get(model.device.type, 256), 0
     room = {device: _room(model, work, device, batch, blocks) for device in footprint.slot}
-    wanted = 4 * (passes + 1) * batch + (4 + seats * work.generates) * work.episode_tokens
+    wanted = _BATCHES_IN_POOL * passes * batch + (4 + seats * work.generates) * work.episode_tokens
     if footprint.state:
         # They get up to half. Each reply has a state of its own, and so has each patched prompt.
         rows = _rounded(min(room[device] // 2 // size for device, size in footprint.state.items()))
