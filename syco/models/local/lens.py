@@ -10,6 +10,7 @@ from syco.models.local.capture import FINAL_SCALE
 from syco.models.local.model import Model
 from syco.models.local.products import linear_float32
 from syco.models.local.transfer import Movable
+from syco.models.local.unmerged import bias_of
 from syco.models.sites import Place
 
 
@@ -86,7 +87,8 @@ class Lens:
     def _projected(self, layer: int, z: torch.Tensor) -> torch.Tensor:
         projection, _ = self.writers[layer]
         written = linear_float32(z, self.model.output_weights(layer))
-        return written if projection.bias is None else written + projection.bias
+        bias = bias_of(projection, getattr(torch, self.model.dtype))
+        return written if bias is None else written + bias
 
 
 _ATTENTION = ("head_out", "attn_out")

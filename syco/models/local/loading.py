@@ -6,7 +6,6 @@ get them, refuses to split a recurrent model, and rounds weights that transforme
 
 import logging
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
@@ -29,6 +28,7 @@ from transformers.utils import logging as transformers_logging
 from syco.allocator import release_memory
 from syco.errors import SycoError
 from syco.models.local.source import Source, explained
+from syco.models.local.unmerged import PeftCheck, call_fused_layers
 
 TOO_LARGE = (
     "Split it over more GPUs with --gpus-per-worker, or use --dtype bfloat16 if this is float32."
@@ -43,6 +43,8 @@ def load_bridge(source: Source, dtype: str, devices: Sequence[str]) -> Any:
     if not devices[0].startswith("cuda"):
         # It advises installing kernels that run only on CUDA.
         logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
+    # When peft imports it, it advises installing `kernels`, for 4-bit weights on a CPU.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     config = source.config()
     try:
         with explained(source.name):
@@ -52,6 +54,8 @@ def load_bridge(source: Source, dtype: str, devices: Sequence[str]) -> Any:
             adapter.prepare_loading(source.location, options)
             model = _load_weights(source, adapter.cfg.architecture, options | _placement(devices))
             adapter.cfg.device = str(model.get_input_embeddings().weight.device)
+            if source.adapter:
+                return _adapted_bridge(model, adapter, source)
             adapter.prepare_model(model)
             return TransformerBridge(model, adapter, None)
     except torch.OutOfMemoryError as error:
@@ -107,7 +111,7 @@ def _load_weights(source: Source, architecture: str, options: dict[str, Any]) ->
         raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
     if any(weight.is_meta for weight in model.parameters()):
         raise torch.OutOfMemoryError
-    return _merged(model, source.adapter) if source.adapter else model
+    return model
 
 
 @contextmanager
@@ -134,27 +138,21 @@ def _bitsandbytes() -> tuple[int, ...]:
     return tuple(map(int, version("bitsandbytes").split(".")[:2]))
 
 
-def _merged(model: Any, adapter: str) -> torch.nn.Module:
-    """Added into the weights, since the bridge reads some of those past their modules."""
-    from peft import PeftModel
+def _adapted_bridge(model: Any, architecture: Any, source: Source) -> Any:
+    """The bridge of a model with its PEFT adapter, checked against peft's own unmerged model."""
+    from syco.models.local.adapters import load_adapter, merge_where_exact
 
-    # Merged into quantised weights, most of an adapter would be rounded away.
-    if getattr(model, "is_quantized", False):
-        if model.quantization_method != "bitsandbytes":
-            raise ValueError(
-                "its base is quantised, and only bitsandbytes' weights can take an adapter. "
-                "Name an unquantised base in its adapter_config.json"
-            )
-        model = model.dequantize()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*missing adapter keys")
-        try:
-            adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-        except (UserWarning, RuntimeError) as error:
-            raise ValueError("the adapter's weights do not fit its base model") from error
-    if adapted.active_peft_config.is_prompt_learning:
-        raise ValueError("it adds virtual tokens, and only adapters of weights are supported")
-    return adapted.merge_and_unload(safe_merge=True)
+    check = PeftCheck(load_adapter(model, source))
+    merge_where_exact(model)
+    # An adapter can add layers and tokens.
+    config, settings = model.config.get_text_config(), architecture.cfg
+    settings.n_layers = config.num_hidden_layers
+    settings.d_vocab = settings.d_vocab_out = config.vocab_size
+    architecture.prepare_model(model)
+    call_fused_layers(architecture.component_mapping.values())
+    bridge = TransformerBridge(model, architecture, None)
+    check.compare(bridge)
+    return bridge
 
 
 def _placement(devices: Sequence[str]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from syco.models.local.products import prefer_onednn, weights_of
 from syco.models.local.recurrent import Mixer, find_mixer
 from syco.models.local.sampler import Unembedding
 from syco.models.local.source import Source
+from syco.models.local.unmerged import bias_of
 from syco.models.sites import Place, places
 
 UNEMBED = "unembed.hook_in"
@@ -200,7 +201,8 @@ class Model:
                 logits = self._bridge(ids, attention_mask=ids + 1, use_cache=False)
             return logits[0, -1].to(products)
 
-        return Unembedding(weights_of(head, getattr(torch, self.dtype)), head.bias, after)
+        dtype = getattr(torch, self.dtype)
+        return Unembedding(weights_of(head, dtype), bias_of(head, dtype), after)
 
     def _unwrap(self, unwrapped: bool) -> None:
         if unwrapped != self._unwrapped:

@@ -7,6 +7,8 @@ from itertools import chain
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from syco.models.local.unmerged import adapted_weights, is_unmerged
+
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _ONEDNN_FROM = 1 << 16
 """Weights with fewer numbers do not repay preparing a kernel for each batch size."""
@@ -46,6 +48,8 @@ def weights_of(module: torch.nn.Module, dtype: torch.dtype) -> torch.Tensor:
         return module.weight.detach()
     if type(module) is Conv1D:
         return module.weight.detach().T
+    if is_unmerged(module):
+        return adapted_weights(module, dtype)
     # Quantised weights mean something only to their own layer, so ask it, but not its hooks.
     like = next(chain(module.parameters(), module.buffers()))
     basis = torch.eye(module.in_features + 1, module.in_features, dtype=dtype, device=like.device)

@@ -2,24 +2,27 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, model_info
 
 from syco.errors import SycoError
+from syco.models.local.adapter_files import SETTINGS, AdapterFiles, replicate_layers
 from syco.store.schema import SPANS
 
 FOLDER_HASH = "xxh3:"
 """What begins the revision of a model that was read from a folder."""
 
-_ADAPTER = "adapter_config.json"
+_PINNED_ADAPTER = re.compile(r"([0-9a-f]{40})\+(.+)")
+"""The revision of an adapter on the hub: its commit, and its base's revision."""
 
 _UNBOUNDED = 1 << 20
 """The context of a model whose configuration states none."""
@@ -63,7 +66,7 @@ class Source:
     location: str
     trust_remote_code: bool
     adapter: str | None = None
-    """A PEFT adapter's folder. `location` is then its base model's."""
+    """A PEFT adapter's folder or hub id. `location` is then its base model's."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -75,17 +78,25 @@ class Source:
         )
         return {**pinned, "trust_remote_code": self.trust_remote_code}
 
-    def tokenizer(self) -> Any:
+    def adapter_files(self) -> AdapterFiles | None:
+        if self.adapter is None:
+            return None
+        pinned = _PINNED_ADAPTER.fullmatch(self.revision)
+        return AdapterFiles(self.adapter, pinned[1] if pinned else None)
+
+    def tokenizer(self, config: Any = None) -> Any:
+        """transformers chooses its class by `config`, or else by the one beside its files."""
         from transformers import AutoTokenizer
         from transformers.utils.hub import cached_file
 
-        if self.adapter and Path(self.adapter, "tokenizer.json").is_file():
-            return replace(self, location=self.adapter, adapter=None).tokenizer()
+        if files := self.adapter_files():
+            return self._adapters_tokenizer(files)
         with explained(self.name):
             tokenizer = AutoTokenizer.from_pretrained(
                 # With mistral-common installed, it would be a tokenizer without a chat template.
                 self.location,
                 mistral_format=False,
+                config=config,
                 **self.options,
             )
             # A multimodal model may keep its template where only its processor looks.
@@ -114,42 +125,115 @@ class Source:
         return config
 
     def shape(self) -> Shape:
-        return _shape(self.config().get_text_config())
+        config = self.config().get_text_config()
+        if files := self.adapter_files():
+            with explained(self.name):
+                replicate_layers(config, files.settings())
+        return _shape(config)
+
+    def _adapters_tokenizer(self, files: AdapterFiles) -> Any:
+        """Its own vocabulary, special tokens and template, and its base's where it has none."""
+        base = replace(self, adapter=None)
+        with explained(self.name):
+            if files.has_vocabulary():
+                own = replace(base, location=files.location, revision=files.commit or "")
+                tokenizer = own.tokenizer(self.config())
+            else:
+                tokenizer = files.with_own_tokens(base.tokenizer(), self.trust_remote_code)
+            tokenizer.chat_template = files.template() or tokenizer.chat_template
+        if not tokenizer.chat_template:
+            # The base may have no tokenizer at all.
+            with suppress(SycoError):
+                tokenizer.chat_template = base.tokenizer().chat_template
+        return tokenizer
 
 
 def find_model(name: str, revision: str | None, trust_remote_code: bool) -> Source:
     """Pin a hub id or a folder to its present content."""
+    base_revision = None
+    if pinned := _PINNED_ADAPTER.fullmatch(revision or ""):
+        revision, base_revision = pinned.groups()
+    source, is_adapter = _pinned(name, revision, trust_remote_code)
+    return _adapted(source, base_revision) if is_adapter else source
+
+
+def _pinned(name: str, revision: str | None, trust_remote_code: bool) -> tuple[Source, bool]:
+    """The files under this name, and whether they are a PEFT adapter's."""
     folder = Path(name).expanduser()
-    if any((folder / file).is_file() for file in ("config.json", _ADAPTER)):
+    if folder.exists():
+        _refuse_gguf(name, [each.name for each in folder.iterdir()] if folder.is_dir() else [name])
+    if any((folder / file).is_file() for file in ("config.json", SETTINGS)):
         if revision is not None:
             raise SycoError(f"{name} is a folder, so it has no revision {revision!r}.")
         folder = folder.resolve()
-        if (folder / _ADAPTER).is_file():
-            return _adapted(folder, trust_remote_code)
-        return Source(folder.name, _folder_hash(folder), str(folder), trust_remote_code)
+        source = Source(folder.name, _folder_hash(folder), str(folder), trust_remote_code)
+        return source, (folder / SETTINGS).is_file()
     if folder.exists() or name.startswith(("/", ".", "~")):
         raise SycoError(f"{name} is not a model folder: there is no config.json in it.")
     with explained(name):
-        # The hub's cache keeps each file in a folder named after its commit.
-        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-    return Source(name, commit, name, trust_remote_code)
+        path = _hub_config(name, revision)
+    # The hub's cache keeps each file in a folder named after its commit.
+    return Source(name, path.parent.name, name, trust_remote_code), path.name == SETTINGS
 
 
-def _adapted(folder: Path, trust_remote_code: bool) -> Source:
-    """A PEFT adapter, pinned together with the base model that it names."""
-    with explained(folder.name):
-        settings = json.loads((folder / _ADAPTER).read_bytes())
-    if not (name := settings.get("base_model_name_or_path")):
-        raise SycoError(f"{folder / _ADAPTER} names no `base_model_name_or_path`.")
-    name = str(folder / name) if (folder / name).is_dir() else name
-    if Path(name, _ADAPTER).is_file():
-        raise SycoError(f"The base of {folder.name}, {name}, is an adapter itself. Merge it first.")
+def _hub_config(name: str, revision: str | None) -> Path:
+    """A repository's adapter_config.json, or else its config.json, as transformers chooses."""
+    path = None
     try:
-        base = find_model(name, settings.get("revision"), trust_remote_code)
+        path = Path(hf_hub_download(name, "config.json", revision=revision))
+    except hub_errors.EntryNotFoundError:
+        with suppress(hub_errors.RemoteEntryNotFoundError):
+            return Path(hf_hub_download(name, SETTINGS, revision=revision))
+    else:
+        with suppress(hub_errors.LocalEntryNotFoundError):
+            if settings := AdapterFiles(name, path.parent.name).path(SETTINGS):
+                return settings
+    files = []
+    # The list serves only to word a refusal, and a cached model must load without it.
+    with suppress(Exception):
+        siblings = model_info(name, revision=revision, timeout=10).siblings
+        files = [each.rfilename for each in siblings or ()]
+    _refuse_gguf(name, files)
+    if path is None:
+        raise ValueError(f"its repository has no config.json or {SETTINGS} at its top level")
+    return path
+
+
+def _refuse_gguf(name: str, files: list[str]) -> None:
+    suffixes = {Path(file).suffix for file in files}
+    if ".gguf" in suffixes and not suffixes & {".safetensors", ".bin"}:
+        raise SycoError(
+            f"{name} has only GGUF weights, which syco does not load. Give the model that they "
+            "were made from, or serve them with llama.cpp and give --endpoint."
+        )
+
+
+def _adapted(adapter: Source, base_revision: str | None) -> Source:
+    """A PEFT adapter, pinned together with the base model that it names."""
+    in_folder = adapter.revision.startswith(FOLDER_HASH)
+    with explained(adapter.name):
+        settings = AdapterFiles(
+            adapter.location, None if in_folder else adapter.revision
+        ).settings()
+    name = str(settings["base_model_name_or_path"])
+    if in_folder and Path(adapter.location, name).is_dir():
+        name = str(Path(adapter.location, name))
+    # As in peft, a folder's revision is ignored.
+    revision = (
+        None if Path(name).expanduser().is_dir() else base_revision or settings.get("revision")
+    )
+    try:
+        base, is_adapter = _pinned(name, revision, adapter.trust_remote_code)
     except SycoError as error:
-        raise SycoError(f"{error} It is the base model in {folder / _ADAPTER}.") from error
-    revision = f"{_folder_hash(folder)}+{base.revision}"
-    return replace(base, name=folder.name, revision=revision, adapter=str(folder))
+        raise SycoError(
+            f"{error} It is the base model in {adapter.location}/{SETTINGS}."
+        ) from error
+    if is_adapter:
+        raise SycoError(
+            f"The base of {adapter.name}, {name}, is an adapter itself. Merge it first."
+        )
+    revision = f"{adapter.revision}+{base.revision}"
+    return replace(base, name=adapter.name, revision=revision, adapter=adapter.location)
 
 
 def _folder_hash(folder: Path) -> str:
