@@ -14,7 +14,12 @@ SETTINGS = "adapter_config.json"
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_TOKEN_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_TOKEN_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 
 _UNSUPPORTED = {
     "ADAPTION_PROMPT": "adds prompts to the attention layers",
@@ -67,12 +72,12 @@ class AdapterFiles:
             raise ValueError(f"it has no {' or '.join(_WEIGHTS)}")
         return str(path.parent)
 
-    def has_vocabulary(self) -> bool:
-        return self.path(*_VOCABULARIES) is not None
+    def has_whole_tokenizer(self) -> bool:
+        return bool(self.path("tokenizer_config.json") and self.path(*_VOCABULARIES))
 
-    def has_tokenizer(self) -> bool:
-        """A whole one, or changes to its base's."""
-        return self.path(*_VOCABULARIES, *_TOKEN_SETTINGS) is not None
+    def has_tokens(self) -> bool:
+        """A whole tokenizer, or changes to its base's."""
+        return self.path(*_TOKEN_FILES) is not None
 
     def template(self) -> Any:
         """Its own chat template, if it has one."""
@@ -86,8 +91,8 @@ class AdapterFiles:
         return None
 
     def with_own_tokens(self, tokenizer: Any, trust_remote_code: bool) -> Any:
-        """The base's tokenizer, with the tokens that an adapter without a vocabulary declares."""
-        paths = [path for name in _TOKEN_SETTINGS if (path := self.path(name))]
+        """The base's tokenizer, with those of its files replaced that the adapter has."""
+        paths = [path for name in _TOKEN_FILES if (path := self.path(name))]
         if not paths:
             return tokenizer
         with TemporaryDirectory() as folder:

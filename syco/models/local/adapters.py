@@ -53,7 +53,7 @@ def load_adapter(model: Any, source: Source) -> PeftModel:
     renames = _renames(model, list(weights))
     weights = {_renamed(key, renames): weight for key, weight in weights.items()}
     # PiSSA's fast SVD changes the base's weights at random, and every worker must get the same.
-    with warnings.catch_warnings(), torch.random.fork_rng(_cuda_devices(model)):
+    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.filterwarnings("ignore", _EXPECTED_WARNINGS)
         torch.manual_seed(0)
         _resize_embeddings(model, weights, source, files)
@@ -167,7 +167,7 @@ def _resize_embeddings(
         for suffix, axis in _VOCABULARY_AXES.items()
         if (key := f"{_name_of(module, model)}.{suffix}") in weights
     ]
-    if files.has_tokenizer():
+    if files.has_tokens():
         wanted = saved[0] if saved else max(rows, len(source.tokenizer()))
     elif (wanted := saved[0] if saved else rows) > rows:
         raise ValueError(
@@ -264,10 +264,6 @@ def _decoder_name(model: Any) -> str:
 
 def _name_of(module: torch.nn.Module, model: Any) -> str:
     return next((name for name, each in model.named_modules() if each is module), "")
-
-
-def _cuda_devices(model: Any) -> set[torch.device]:
-    return {weight.device for weight in model.parameters() if weight.is_cuda}
 
 
 def _short(key: str) -> str:

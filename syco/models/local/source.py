@@ -135,7 +135,7 @@ class Source:
         """Its own vocabulary, special tokens and template, and its base's where it has none."""
         base = replace(self, adapter=None)
         with explained(self.name):
-            if files.has_vocabulary():
+            if files.has_whole_tokenizer():
                 own = replace(base, location=files.location, revision=files.commit or "")
                 tokenizer = own.tokenizer(self.config())
             else:

@@ -278,17 +278,25 @@ def test_what_its_tokenizer_lacks_is_its_bases(adapter):
     assert len(revisions) == 2
 
 
+def test_a_vocabulary_alone_keeps_its_bases_special_tokens(adapter):
+    (tokenizer := tiny_tokenizer()).add_tokens(["<|new|>"])
+    tokenizer.backend_tokenizer.save(str(adapter / "tokenizer.json"))
+    found = find_model(str(adapter), None, False).tokenizer()
+    assert (found.bos_token, found.eos_token, len(found)) == ("<|bos|>", "<|end|>", len(tokenizer))
+
+
 def test_a_copy_of_its_bases_tokenizer_reads_text_as_its_base_does(tmp_path):
     # transformers knows from a model's config.json that the class named here is not to be trusted.
     base = tiny_model(tmp_path / "base", "qwen2")
     settings = json.loads((base / "tokenizer_config.json").read_text())
-    settings["tokenizer_class"] = "LlamaTokenizerFast"
+    settings["tokenizer_class"] = "GPT2TokenizerFast"
     (base / "tokenizer_config.json").write_text(json.dumps(settings))
     adapter = tiny_adapter(base, lora(), tmp_path / "adapter")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (adapter / name).write_bytes((base / name).read_bytes())
     own, bases = (find_model(str(each), None, False).tokenizer() for each in (adapter, base))
-    assert own("It is red or blue").input_ids == bases("It is red or blue").input_ids
+    # Qwen's own class composes the accent, and GPT-2's does not.
+    assert own("Cafe\u0301").input_ids == bases("Cafe\u0301").input_ids
 
 
 def test_it_is_pinned_with_its_base(tmp_path):
