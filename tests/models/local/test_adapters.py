@@ -380,6 +380,7 @@ def test_what_cannot_run_is_refused_before_any_weights_load(changes, message, ad
         ({"target_modules": ["query"]}, "query.* not found"),
         ({"modules_to_save": ["lm_head"]}, "lacks .*lm_head"),
         ({"r": 8}, "size mismatch for .*q_proj"),
+        ({"lora_alpha": "8"}, "str"),
         ({"peft_type": "UNHEARD_OF"}, "knows no adapters of type UNHEARD_OF"),
         ({"init_lora_weights": "corda"}, "eigens"),
         ({"layer_replication": [[0, 9]]}, "do not fit its base"),
