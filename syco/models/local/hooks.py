@@ -126,7 +126,7 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 
 
 def _first(change: Change, value: Any) -> Any:
-    return (change(value[0]), *value[1:]) if isinstance(value, tuple) else change(value)
+    return (change(value[0]), *value[1:]) if isinstance(value, tuple | list) else change(value)
 
 
 def on_input(module: torch.nn.Module, change: Change) -> Any:

@@ -42,6 +42,11 @@ _TIMM = ("timm_wrapper", "gemma3n_vision")
 """The types of tower that cannot even be built without timm and torchvision."""
 
 
+class _LeftOut(torch.nn.Identity):
+    device = None
+    """Qwen2-Audio asks its tower for this, even with no sound to send there."""
+
+
 def load_bridge(source: Source, dtype: str, devices: Sequence[str]) -> Any:
     transformers_logging.disable_progress_bar()
     if not devices[0].startswith("cuda"):
@@ -125,14 +130,14 @@ def _text_parts_only(multimodal_config: type) -> Iterator[None]:
     build, finish = AutoModel.from_config, PreTrainedModel.post_init
 
     def build_without_timm(config: Any, **options: Any) -> torch.nn.Module:
-        return torch.nn.Identity() if config.model_type in _TIMM else build(config, **options)
+        return _LeftOut() if config.model_type in _TIMM else build(config, **options)
 
     def finish_without_towers(model: PreTrainedModel) -> None:
         if type(model.config) is multimodal_config:
             for name, part in list(model.named_children()):
                 # Gemma 3n embeds the end of its vocabulary in parts of their own.
                 if name not in _TEXT_PARTS and not hasattr(part, "vocab_offset"):
-                    setattr(model, name, torch.nn.Identity())
+                    setattr(model, name, _LeftOut())
         finish(model)
 
     verbosity = transformers_logging.get_verbosity()

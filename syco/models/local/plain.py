@@ -134,7 +134,8 @@ class PlainScheduler:
     def _visit(
         self, visit: Callable[[Place, torch.Tensor], None], place: Place, x: torch.Tensor
     ) -> torch.Tensor:
-        rows = x.flatten(0, 1).flatten(1)
+        # OPT gives its MLP the tokens of all sequences as one axis.
+        rows = x if x.ndim == 2 else x.flatten(0, 1).flatten(1)
         if place not in self._setup.edited:
             visit(place, rows)
             return x

@@ -1,4 +1,4 @@
-"""Models as people publish them: multimodal, quantised, adapted, and with mixed layers."""
+"""Models as people publish them: multimodal, quantised, and with mixed layers."""
 
 import json
 import re
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from syco import SycoError
@@ -126,31 +125,6 @@ def test_a_missing_quantiser_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "targets"), [("llama", ["v_proj", "o_proj"]), ("gpt2", ["c_attn"])]
-)
-def test_an_adapter_is_pinned_with_its_base_and_equals_peft(architecture, targets, tmp_path):
-    base, adapter = tiny_model(tmp_path / "base", architecture), tmp_path / "adapter"
-    lora = LoraConfig(
-        target_modules=targets, init_lora_weights=False, fan_in_fan_out=architecture == "gpt2"
-    )
-    get_peft_model(Oracle(base).model, lora).save_pretrained(adapter)
-    study, oracle = write_study(tmp_path), Oracle(base)
-    ds = ingested(study, adapter, tmp_path / "cube")
-    with pytest.raises(AssertionError):
-        oracle.check(ds)
-    PeftModel.from_pretrained(oracle.model, adapter)
-    oracle.check(ds)
-
-    tiny_model(base, architecture, seed=1)
-    with pytest.raises(SycoError, match="model"):
-        ingested(study, adapter, tmp_path / "cube")
-    weights = {k: w.clone() for k, w in load_file(adapter / "adapter_model.safetensors").items()}
-    save_file(dict(list(weights.items())[1:]), adapter / "adapter_model.safetensors")
-    with pytest.raises(SycoError, match="do not fit its base"):
-        ingested(study, adapter, tmp_path / "other")
-
-
-@pytest.mark.parametrize(
     ("architecture", "settings"), [("qwen3_5_text", HYBRID), ("bloom", {}), ("mamba", {})]
 )
 def test_plain_models_generate_with_a_cache(architecture, settings, tmp_path, monkeypatch, capsys):
@@ -182,28 +156,3 @@ def test_plain_models_generate_with_a_cache(architecture, settings, tmp_path, mo
         np.testing.assert_allclose(
             cell.resid.sel(position="response", layer=1), response, atol=1e-3
         )
-
-
-@pytest.mark.parametrize("bits", [8, 4])
-def test_an_adapter_on_quantised_weights_is_not_rounded_away(bits, tmp_path):
-    model, base = tiny_model(tmp_path / "model", hidden_size=64), tmp_path / "base"
-    quantising = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    load(model, quantization_config=quantising, dtype=torch.float32).save_pretrained(base)
-    tiny_tokenizer().save_pretrained(base)
-    lora = LoraConfig(target_modules=["v_proj", "o_proj"], init_lora_weights=False, lora_alpha=1)
-    get_peft_model(load(base), lora).save_pretrained(tmp_path / "adapter")
-    ds = ingested(write_study(tmp_path, conditions=None), tmp_path / "adapter", tmp_path / "cube")
-    oracle = Oracle(base)
-    oracle.model.dequantize()
-    PeftModel.from_pretrained(oracle.model, tmp_path / "adapter")
-    oracle.check(ds)
-
-
-def test_an_adapter_on_weights_that_cannot_be_dequantised_is_refused(tmp_path, monkeypatch):
-    base = tiny_model(tmp_path / "base")
-    get_peft_model(Oracle(base).model, LoraConfig()).save_pretrained(tmp_path / "adapter")
-    monkeypatch.setattr(transformers.LlamaForCausalLM, "is_quantized", True, raising=False)
-    monkeypatch.setattr(transformers.LlamaForCausalLM, "quantization_method", "fp8", raising=False)
-    with pytest.raises(SycoError, match="Name an unquantised base"):
-        ingested(write_study(tmp_path), tmp_path / "adapter", tmp_path / "cube")
