@@ -121,7 +121,22 @@ def _load_weights(source: Source, architecture: str, options: dict[str, Any]) ->
         raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
     if any(weight.is_meta for weight in model.parameters()):
         raise torch.OutOfMemoryError
+    _require_dtype(model, options["dtype"])
     return model
+
+
+def _require_dtype(model: Any, dtype: torch.dtype) -> None:
+    """The cube records the dtype that was asked for, and some quantisers do not keep to it."""
+    loaded = model.get_input_embeddings().weight.dtype
+    if loaded == dtype:
+        return
+    if not getattr(model, "is_loaded_in_4bit", False):
+        name = str(loaded).removeprefix("torch.")
+        raise ValueError(f"transformers runs its weights only in {name}. Give --dtype {name}")
+    # Beside 4-bit weights, the others stay as they were saved.
+    for weight in model.parameters():
+        if type(weight) is torch.nn.Parameter and weight.dtype == loaded:
+            weight.data = weight.data.to(dtype)
 
 
 @contextmanager

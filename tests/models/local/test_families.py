@@ -13,6 +13,7 @@ from syco import SycoError
 from syco.models.local.model import Model
 from syco.models.local.plain import PlainScheduler
 from syco.models.local.selfcheck import SelfCheck
+from syco.models.local.source import find_model
 from tests.architectures import save_tiny
 from tests.oracle import STUDY, Oracle, assert_same_cube, cells, ingested, tokens_of, write_study
 from tests.sweep import Trial
@@ -113,6 +114,21 @@ def test_a_quantised_model_in_bfloat16_keeps_its_lens_and_shares(bits, tmp_path,
     ds = ingested(study, tmp_path / "q", tmp_path / "cube", dtype="bfloat16")
     assert ds.engine[0].startswith("shared") and "empty" not in capsys.readouterr().err
     assert ds.head_logit.notnull().all()
+    wide = Model(find_model(str(tmp_path / "q"), None, False), "float32", ["cpu"])
+    assert wide.module.get_input_embeddings().weight.dtype == torch.float32
+
+
+def test_a_dtype_that_the_loader_overrules_is_refused(tmp_path, monkeypatch):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+
+    def as_awq_does_on_cuda(*arguments, **options):
+        return load(*arguments, **options | {"dtype": torch.float16})
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", as_awq_does_on_cuda)
+    with pytest.raises(SycoError, match="Give --dtype float16"):
+        ingested(
+            write_study(tmp_path), tiny_model(tmp_path / "m"), tmp_path / "c", dtype="bfloat16"
+        )
 
 
 def test_a_missing_quantiser_is_named(tmp_path):
