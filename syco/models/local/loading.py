@@ -90,7 +90,7 @@ def _bridge_adapter(source: Source, config: Any, dtype: str) -> Any:
             f"TransformerLens does not know its architecture, {config.model_type}. {_SERVE}"
         ) from error
 
-    class TextAdapter(SUPPORTED_ARCHITECTURES[architecture]):  # type: ignore[misc, valid-type]
+    class TextAdapter(SUPPORTED_ARCHITECTURES[architecture]):
         required_libraries = ()
 
     settings = build_bridge_config_from_hf(

@@ -213,7 +213,8 @@ class TreeScheduler:
 
     def _patch(self) -> None:
         assert not self._replies.running, "Patched sequences borrow the replies' seats."
-        first, batch, rest = self._patchable[0][0], [], deque[tuple[Sequence, Node]]()
+        first, rest = self._patchable[0][0], deque[tuple[Sequence, Node]]()
+        batch: list[tuple[Sequence, Node]] = []
         room, seats = self._limits.batch_tokens, self._limits.seats
         for sequence, node in self._patchable:
             if room > 0 and len(batch) < seats and _alike(first, sequence):

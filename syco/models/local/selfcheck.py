@@ -54,6 +54,7 @@ class SelfCheck:
         passes = sizing.in_flight(setup.model)
         self._limits = Limits(1024, 2 * length + 256, _BRANCHES, passes, states=_BRANCHES)
         self.footprint = sizing.Footprint()
+        self._plain: Found | None = None
         self._draw_tokens()
 
     def reference(self) -> Found:
@@ -78,7 +79,7 @@ class SelfCheck:
         fork = np.array(self._sample[:3])
         ends = [grown(fork, n + _READ, branch) for branch, n in enumerate((2, self._length, 0))]
         self._rounds = [ends, [grown(end, _READ, branch) for branch, end in enumerate(ends)]]
-        self._plain: Found | None = None
+        self._plain = None
 
     def _lasting(self, compare: Callable[[], str | None]) -> str | None:
         """In half precision, a near tie between experts in one early token can change a whole
@@ -121,8 +122,9 @@ class SelfCheck:
         last = setup.model.unembedding(torch.cat(seen[_STEPS :: _STEPS + 1])).log_softmax(-1)
         whole = [self._scored(Sequence(each.with_reply()), -1) for each in said]
         _run(self._scheduler(None)[1], whole)
-        found = last[:, self._sample].cpu().numpy(), np.array([each.logprobs for each in whole])
-        return self._first_wrong(*({"the logits": _centred(each[None])} for each in found))
+        found = _centred(last[None, :, self._sample].cpu().numpy())
+        right = _centred(np.array([[each.logprobs for each in whole]]))
+        return self._first_wrong({"the logits": found}, {"the logits": right})
 
     def _patching_difference(self, speedups: Speedups, site: str, layers: list[int]) -> str | None:
         _, scheduler = self._scheduler(speedups)
@@ -160,8 +162,8 @@ class SelfCheck:
             self._layout, features={"lens": (_OPTIONS,)}, layers=self._all_layers()[-1:]
         )
         found = self._read(*self._scheduler(None, layout), rounds=self._short())
-        both = found["lens"][:, :, 0], found["the logits"][:, _LAST, :_OPTIONS]
-        return not self._first_wrong(*({"": _centred(x)} for x in both))
+        lens, logits = found["lens"][:, :, 0], found["the logits"][:, _LAST, :_OPTIONS]
+        return not self._first_wrong({"": _centred(lens)}, {"": _centred(logits)})
 
     @torch.no_grad()
     def parts_add_up(self, width: int, head_width: int) -> bool:
