@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -14,6 +14,9 @@ from syco.models.local.source import Shape
 from syco.models.sites import Place, places
 from syco.store.reader import open_cube
 from syco.vector_files import read_vectors
+
+if TYPE_CHECKING:
+    from syco.models.local.transfer import Movable
 
 Tensor = Any
 """NumPy's or torch's: the arithmetic uses only what they share."""
@@ -57,7 +60,7 @@ class Edits:
         self._scale: float = 1.0 if spec is None else spec.scale
         self.start: str = "first" if spec is None else spec.start
         self.places: dict[Place, list[tuple[Arithmetic, list[np.ndarray]]]] = defaultdict(list)
-        self._on_device: dict[tuple[Place, object], list[tuple[Arithmetic, list[Tensor]]]] = {}
+        self._movable: dict[Place, list[tuple[Arithmetic, list[Movable]]]] = {}
         self.digest = "none"
         """Differs between any two interventions that could give different numbers."""
         if spec is not None:
@@ -73,13 +76,19 @@ class Edits:
     def apply(self, place: Place, flat: Tensor, edited: Tensor) -> Tensor:
         """The (token, feature) tensor `flat`, with the intervention made in the `edited` rows."""
         x = flat.float().view(len(flat), -1, place.features(self.shape)[-1]).transpose(0, 1)
-        if (place, x.device) not in self._on_device:
-            self._on_device[place, x.device] = [
-                (change, list(map(x.new_tensor, arrays))) for change, arrays in self.places[place]
-            ]
-        for change, operands in self._on_device[place, x.device]:
-            x = x + self._scale * change(x, *operands)
+        for change, operands in self._operands(place):
+            x = x + self._scale * change(x, *(operand.to(x.device) for operand in operands))
         return x.transpose(0, 1).flatten(1).to(flat.dtype).where(edited[:, None], flat)
+
+    def _operands(self, place: Place) -> list[tuple[Arithmetic, list["Movable"]]]:
+        """The place's edits, with operands that reach a GPU without making a pass wait."""
+        if place not in self._movable:
+            from syco.models.local.transfer import Movable  # Planning needs no torch.
+
+            self._movable[place] = [
+                (change, list(map(Movable, arrays))) for change, arrays in self.places[place]
+            ]
+        return self._movable[place]
 
     def _read(self, spec: Any) -> Iterator[tuple[Place, Arithmetic, list[np.ndarray]]]:
         if spec.ablate:
