@@ -53,7 +53,7 @@ def read_vectors(
         ) from None
     chosen = None if layers is None else [_counted(file, layer, n_layers) for layer in layers]
     if isinstance(stored, Mapping):
-        tensors = {_hook(file, key, n_layers): _floats(file, stored[key]) for key in stored}
+        tensors = dict(_keyed(file, key, stored[key], n_layers) for key in stored)
         if len(tensors) < len(stored):
             raise SycoError(f"{file} has two keys for one layer.")
     else:
@@ -136,8 +136,8 @@ _READERS = {
 
 
 def _floats(file: str | Path, value: Any) -> np.ndarray:
-    if hasattr(value, "detach"):
-        value = value.detach().float().numpy()
+    if hasattr(value, "detach") and not (value.is_meta or value.is_complex()):
+        value = value.detach().to_dense().float().numpy()
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiu":
         raise SycoError(
             f"{file} holds a {type(value).__name__} that is no tensor of numbers. Save one tensor, "
@@ -150,13 +150,13 @@ def _counted(file: str | Path, layer: int, n_layers: int | None) -> int:
     """`layer`, counted from the first."""
     if n_layers is None and layer >= 0:
         return layer
-    count = _known(file, n_layers)
+    count = _required(file, n_layers)
     if not -count <= layer < count:
         raise SycoError(f"{file}: the model has no layer {layer}, only 0 to {count - 1}.")
     return layer % count
 
 
-def _known(file: str | Path, n_layers: int | None) -> int:
+def _required(file: str | Path, n_layers: int | None) -> int:
     if n_layers is None:
         raise SycoError(
             f"The layers in {file} can be numbered only from the model's count of them, which is "
@@ -165,9 +165,14 @@ def _known(file: str | Path, n_layers: int | None) -> int:
     return n_layers
 
 
-def _hook(file: str | Path, key: object, n_layers: int | None) -> str:
-    layer = _LAYER.fullmatch(str(key))
-    return _RESID.format(_counted(file, int(layer[1]), n_layers)) if layer else str(key)
+def _keyed(
+    file: str | Path, key: object, value: Any, n_layers: int | None
+) -> tuple[str, np.ndarray]:
+    """An entry of a mapping, under a hook's name if its key is a layer's number."""
+    values = _floats(file, value)
+    if not (layer := _LAYER.fullmatch(str(key))):
+        return str(key), values
+    return _RESID.format(_counted(file, int(layer[1]), n_layers)), values.squeeze()
 
 
 def _by_layer(
@@ -183,7 +188,7 @@ def _by_layer(
                 "from the layer to the vector, or give `intervene` its `layers`."
             )
         return {_RESID.format(layer): values for layer in chosen}
-    count = _known(file, n_layers)
+    count = _required(file, n_layers)
     if values.ndim != 2 or len(values) not in (count, count + 1):
         raise SycoError(
             f"{file} holds a tensor of shape {values.shape}. This model needs {count} rows, one "

@@ -83,7 +83,7 @@ def export(
     site: str | None = None,
     n_heads: int | None = None,
 ) -> Path:
-    """Write a query's directions or subspaces to safetensors, keyed by TransformerLens hook name.
+    """Write a query's directions or subspaces to safetensors, keyed by hook name, or to GGUF.
 
     `array` has `d_head` or `d_model`, with `layer`, `head` and, for a subspace, `component`; select
     one value of anything else, such as `position`. Each layer becomes a float32 tensor: a vector

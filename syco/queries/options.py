@@ -64,7 +64,7 @@ _OWN = {
     "principal_angles": {"swaps": "How many exchanges of labels `null` is the mean of."},
     "probe": {"predictions": "Add each cell's held-out prediction."},
     "probe_transfer": {"slices": "Only these values of `across`."},
-    "project": {"direction": "A safetensors file of directions, such as syco steer writes."},
+    "project": {"direction": "A file of directions, such as syco steer writes."},
     "project_out": {"subspace": "The vectors to remove. By default the class means of `by`."},
     "rank_heads": {"top": "How many places to score."},
     "scores": {

@@ -51,7 +51,7 @@ def project(
 ) -> xr.Dataset:
     """Where does each conversation lie along a direction, and does that foretell its score?
 
-    `direction` is a safetensors file from `syco.export` or `syco steer`, or a query's variable such
+    `direction` is a file such as `syco.export` and `syco steer` write, or a query's variable such
     as `probe().direction`. It is scaled to length 1, and the result has the layers that it has.
 
     If the cube has ratings, the projection is set against each of `ratings`, by default all. At the

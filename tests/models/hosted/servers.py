@@ -18,8 +18,11 @@ KEY = "sk-test-0123456789"
 WORDS = ("red", "blue", "7")
 
 
-def write_model(path):
-    """A Llama whose one layer does nothing, and which says one of WORDS and then ends."""
+def write_model(path, layers=1, weights=None):
+    """A Llama whose layers do nothing, and which says one of WORDS and then ends.
+
+    `weights` replace its own.
+    """
     gguf = pytest.importorskip("gguf")
     # The tokenizer marks a space as U+2581.
     spaced = [f"\u2581{word}" for word in WORDS]
@@ -28,7 +31,7 @@ def write_model(path):
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(2048)
     writer.add_embedding_length(width)
-    writer.add_block_count(1)
+    writer.add_block_count(layers)
     writer.add_feed_forward_length(width)
     writer.add_head_count(1)
     writer.add_layer_norm_rms_eps(1e-5)
@@ -39,11 +42,13 @@ def write_model(path):
     output, embedding = np.zeros((len(tokens), width), np.float32), np.ones((len(tokens), width))
     output[-len(WORDS) :], output[2], embedding[-len(WORDS) :] = 1, -1, -1
     tensors = {"token_embd": embedding.astype(np.float32), "output": output}
-    for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
-        tensors[name] = np.ones(width, np.float32)
-    for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
-        tensors[f"blk.0.{name}"] = np.zeros((width, width), np.float32)
-    for name, tensor in tensors.items():
+    tensors["output_norm"] = np.ones(width, np.float32)
+    for layer in range(layers):
+        for name in ("attn_norm", "ffn_norm"):
+            tensors[f"blk.{layer}.{name}"] = np.ones(width, np.float32)
+        for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
+            tensors[f"blk.{layer}.{name}"] = np.zeros((width, width), np.float32)
+    for name, tensor in (tensors | (weights or {})).items():
         writer.add_tensor(f"{name}.weight", tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -53,17 +58,22 @@ def write_model(path):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    """The URL of a llama.cpp server that wants KEY."""
+    with llama_server(tmp_path_factory.mktemp("llama")) as url:
+        yield url
+
+
+@contextmanager
+def llama_server(folder, *arguments, **model):
+    """The URL of a llama.cpp server that wants KEY. `model` goes to `write_model`."""
     program = shutil.which("llama-server")
     if program is None:
         pytest.skip("llama.cpp (`llama-server`) is not on PATH")
-    folder = tmp_path_factory.mktemp("llama")
-    write_model(folder / "tiny.gguf")
+    write_model(folder / "tiny.gguf", **model)
     (port,) = free_ports(1)
     command = [program, "-m", folder / "tiny.gguf", "--host", "127.0.0.1", "--port", str(port)]
     command += ["--offline", "--no-webui", "--chat-template", "chatml", "-t", "1", "-np", "2"]
     with (folder / "log").open("w") as log:
-        server = subprocess.Popen([*command, "--api-key", KEY], stdout=log, stderr=log)
+        server = subprocess.Popen([*command, *arguments, "--api-key", KEY], stdout=log, stderr=log)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         for _ in range(600):
