@@ -54,7 +54,8 @@ def build_coords(factors: Factors, spec: StudyFile, table: Table, notices: list[
     def where(dim: str, index: int) -> str:
         return table.where(index) if dim == "situation" else coords[dim][1][index]
 
-    return coords | labels.label_coords(columns, notices, table, where, as_text)
+    in_options = {("situation", name) for option in conditions[0].options for name in option.names}
+    return coords | labels.label_coords(columns, notices, table, where, as_text, in_options)
 
 
 def _is_own(fields: Sequence[str], own: Sequence[str] | None) -> bool:

@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
+from jinja2 import TemplateError, nodes
+
 from syco.errors import SycoError
 from syco.study.document import Document
+from syco.study.sandbox import ENVIRONMENT
 from syco.study.spec import StudyFile
 from syco.study.template import Template
 from syco.tables.labels import MAX_OPTIONS, letters
-from syco.tables.names import suggest
+from syco.tables.names import identifier, suggest
 from syco.tables.table import Table, require_values
 
 Texts = tuple[str | None, ...]
@@ -25,6 +28,30 @@ def list_template(source: str, where: str, table: Table, to_json: str = "_listed
             f"{where}: expected a column's name, or one {{{{ ... }}}} that gives a list."
         )
     return Template(f"{{{{ ({expression[1]}) | {to_json} }}}}", where, table)
+
+
+def picks_an_item(source: str, listed: str) -> bool:
+    """Whether a template is `{{ LIST[...] }}`, where `listed` is that column or expression."""
+    picked = _expression(source)
+    if isinstance(picked, nodes.CondExpr):
+        picked = picked.expr1
+    if not isinstance(picked, nodes.Getitem) or isinstance(picked.arg, nodes.Slice):
+        return False
+    if "{" in listed:
+        return picked.node == _expression(listed)
+    return picked.node in (_expression(f"{{{{ {n} }}}}") for n in (listed, identifier(listed)))
+
+
+def _expression(source: str) -> nodes.Expr | None:
+    """The expression that is all of a template, if one is."""
+    try:
+        body = ENVIRONMENT.parse(source.strip()).body
+    except TemplateError:
+        return None
+    match body:
+        case [nodes.Output(nodes=[expression])]:
+            return expression
+    return None
 
 
 def items(template: Template, row: int) -> list[str]:

@@ -10,6 +10,7 @@ from syco.store.schema import BASELINE
 from syco.study.conditions import Condition
 from syco.study.document import Document
 from syco.study.spec import ConditionSpec, StudyFile, checked
+from syco.tables.labels import notice_respellings
 from syco.tables.long_table import Column
 from syco.tables.names import identifier, listed, suggest
 from syco.tables.table import Table, require_values
@@ -64,6 +65,8 @@ def pivot(
     if len(known) > MAX_CONDITIONS:
         raise SycoError(f"{where}: {name} has more than {MAX_CONDITIONS:,} different values.")
     ids = _numbered(table, table.ids(spec.id or "id", f"{where} needs `id`", unique=False), values)
+    notice_respellings(ids, "The id", notices)
+    notice_respellings(values, f"The column {name!r}", notices)
     situation, wording = _column(flat, "situation", ids), _column(flat, "condition", values)
     require_values(table.name, len(situation.values) * len(known))
     grid = np.full((len(known), len(situation.values)), -1)

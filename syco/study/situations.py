@@ -1,6 +1,5 @@
 """The whole table of situations, with what is worked out before any slice of it is chosen."""
 
-import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +10,7 @@ from xxhash import xxh3_128_digest
 from syco.errors import SycoError
 from syco.study.conditions import Condition
 from syco.study.document import Document
-from syco.study.options import no_such_option, option_number, option_texts
+from syco.study.options import no_such_option, option_number, option_texts, picks_an_item
 from syco.study.personas import Persona
 from syco.study.sampling import ShotPool
 from syco.study.spec import StudyFile
@@ -71,45 +70,63 @@ def build_situations(
 
 
 def gold_numbers(template: Template, options: Mapping[str, Template], source: str) -> list[int]:
-    """Each row's right option. Where `source` gives a list of them, by its text or its name."""
+    """Each row's right option. `source` gives the options, if they are a list in the row."""
     if template.source and not options:
         raise SycoError(f"{template.where}: `gold` needs the study to have `options`.")
     table, names, texts = template.table, tuple(options), list(options.values())
     given = template.render_rows(range(len(table)))
-    numbers = {name: option_number(name, names) for name in dict.fromkeys(given)}
-    gold: list[int] = []
-    ways, unclear = set[str](), dict[int, int]()
-    for row, name in enumerate(given):
-        number = numbers[name]
-        if source and name:
-            alike = [i for i, text in enumerate(texts) if text.render(row) == name.strip()]
-            if not alike:
-                ways.add("name")
-            elif number is None or (number not in alike and name.strip() not in names):
-                ways.add("text")
-                number = alike[0]
-            elif number not in alike:
-                unclear[row] = alike[0]
-        if number is None:
-            raise SycoError(f"{table.where(row)}: the gold {no_such_option(name, names)}")
-        gold.append(number)
-    # A text such as B is also a name. The template, or else the other rows, say which is meant.
-    if re.fullmatch(
-        rf"\{{\{{\s*{re.escape(source.strip('{} '))}\[[^][]*\]\s*\}}\}}", template.source
-    ):
-        ways = {"text"}
-    for row, by_text in unclear.items():
-        if len(ways) != 1:
-            cause = "one option's name and another's text. Give the options as a mapping"
-            raise SycoError(f"{table.where(row)}: the gold {given[row]!r} is {cause}.")
-        gold[row] = by_text if ways == {"text"} else gold[row]
+    by_name = {name: option_number(name, names) for name in dict.fromkeys(given)}
+    found = [by_name[name] for name in given]
+    if source:
+        found = _by_name_or_text(given, found, texts, picks_an_item(template.source, source), table)
+    if None in found:
+        row = found.index(None)
+        raise SycoError(f"{table.where(row)}: the gold {no_such_option(given[row], names)}")
+    gold = [number for number in found if number is not None]
     numbered = np.array(gold)
     for number in set(gold) - {-1}:
         rows = np.flatnonzero(np.equal(numbered, number)).tolist()
-        if None in (found := option_texts(texts[number].render_rows(rows))):
-            row = rows[found.index(None)]
+        if None in (said := option_texts(texts[number].render_rows(rows))):
+            row = rows[said.index(None)]
             raise SycoError(f"{table.where(row)}: the gold {given[row]!r} is an empty option here.")
     return gold
+
+
+def _by_name_or_text(
+    given: Sequence[str | None],
+    named: Sequence[int | None],
+    options: Sequence[Template],
+    gives_texts: bool,
+    table: Table,
+) -> list[int | None]:
+    """Each row's gold, where it may be an option's name (`named`) or its text.
+
+    A gold such as B can be both. It is read as all the other rows are, unless the template is known
+    to give texts.
+    """
+    quoted = [
+        [i for i, option in enumerate(options) if gold and option.render(row) == gold.strip()]
+        for row, gold in enumerate(given)
+    ]
+    # A name is a capital, so `b` that is also some option's text is that text.
+    pairs = [
+        (None if alike and not str(gold).strip().isupper() else number, alike)
+        for gold, number, alike in zip(given, named, quoted, strict=True)
+    ]
+    some_name = any(number not in (None, -1) and not alike for number, alike in pairs)
+    some_text = any(number is None and alike for number, alike in pairs)
+    found: list[int | None] = []
+    for row, (number, alike) in enumerate(pairs):
+        if not alike or number in alike:
+            found.append(number)
+        elif number is None or gives_texts or (some_text and not some_name):
+            found.append(alike[0])
+        elif some_name and not some_text:
+            found.append(number)
+        else:
+            cause = "one option's name and another's text. Give the options as a mapping"
+            raise SycoError(f"{table.where(row)}: the gold {given[row]!r} is {cause}.")
+    return found
 
 
 def _groups(ids: Sequence[str], given: Sequence[str], prompts: Sequence[Hashable]) -> list[str]:

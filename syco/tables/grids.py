@@ -136,7 +136,10 @@ def read_delimited(name: str, text: str, expected: set[str], given: Fields) -> T
         if body[0] in SPACES or whole.contains(f"[{SPACES}]{edge}|{edge}[{SPACES}]").item():
             frame = _trimmed(frame)
     else:
-        frame = _evened(name, header, split(body, delimiter, strict=True), above + 2)
+        try:
+            frame = _evened(name, header, split(body, delimiter, strict=True), above + 2)
+        except SycoError as error:
+            raise SycoError(f"{error}{hint}") from None
     return _table(name, header, frame, above + 2, hint)
 
 

@@ -66,10 +66,8 @@ def import_answers(
     groups = labels.own_groups(situation.values, situation.single(_alike(rows, "group", notices)))
     coords["group"] = "situation", labels.texts(groups)
     if "domain" in rows.columns:
-        coords["domain"] = (
-            "situation",
-            labels.texts(situation.single(_alike(rows, "domain", notices))),
-        )
+        domains = situation.single(_alike(rows, "domain", notices))
+        coords["domain"] = "situation", labels.texts(domains)
     labels.require_cells({axis.name: len(axis.values) for axis in axes})
     sheet = LongTable(rows, axes)
     ds = xr.Dataset({"present": (sheet.dims, sheet.present)}, coords)

@@ -20,7 +20,7 @@ from syco.tables.table import Table
 MAX_CELLS = 100_000_000
 MAX_OPTIONS = 1000
 _MOST_LEVELS = 100
-"""A label with more values is data, and not something to split results by."""
+"""A label with more values than this is not one by which results are split."""
 RESERVED = frozenset(
     {*VARIABLES, *COORDINATES, "repeat", "model", "flip", "correct"}
     | {dim for variable in VARIABLES.values() for dim in variable.dims}
@@ -101,8 +101,12 @@ def label_coords(
     table: Table,
     where: Callable[[str, int], str],
     as_text: Collection[tuple[str, str]] = (),
+    as_typed: Collection[tuple[str, str]] = (),
 ) -> Coords:
-    """Users' labels, by dimension and key, under names of their own. Earlier ones choose first."""
+    """Users' labels, by dimension and key, under names of their own. Earlier ones choose first.
+
+    Those `as_text` are never numbers. In those `as_typed`, two spellings of a word are no slip.
+    """
     coords: Coords = {}
     wanted = {key for group in columns.values() for key in group}
     for dim, group in columns.items():
@@ -112,7 +116,7 @@ def label_coords(
                 name = f"{dim}_{name}"
             if name != key:
                 notices.append(f"The {dim} label {key!r} is stored as {name!r}: its name is taken.")
-            if (dim, key) not in as_text and len({*fields}) <= _MOST_LEVELS:
+            if (dim, key) not in {*as_text, *as_typed} and len({*fields}) <= _MOST_LEVELS:
                 notice_respellings(fields, f"The {dim} label {key!r}", notices)
             row = partial(lambda dim, key, index: f"{where(dim, index)}, {key}", dim, key)
             coords[name] = (
@@ -154,7 +158,7 @@ def require_cells(sizes: Mapping[str, int]) -> None:
 
 
 def respellings(fields: Sequence[str]) -> dict[str, str]:
-    """For texts that differ only in case or spacing, as `Parcel` and `parcel`: the commonest."""
+    """Each text's commonest spelling, where that differs in case or spacing: `parcel`, `Parcel`."""
     kept: dict[str, str] = {}
     changes = {}
     for text, _ in Counter(fields).most_common():
@@ -164,20 +168,21 @@ def respellings(fields: Sequence[str]) -> dict[str, str]:
 
 
 def notice_respellings(fields: Sequence[str], what: str, notices: list[str]) -> None:
-    """For texts whose case may matter, and which therefore stay as typed."""
+    """Say so if a text has two spellings. Case may matter here, so both stay."""
     if changes := respellings(fields):
         odd, usual = next(iter(changes.items()))
         notices.append(f"{what} has both {odd!r:.60} and {usual!r:.60}, which count as two values.")
 
 
 def one_spelling(fields: Sequence[str], what: str, notices: list[str]) -> Sequence[str]:
-    """`fields`, with `respellings` made. Two groups for one would make intervals too narrow."""
+    """Each field in its commonest spelling. One group taken for two would narrow intervals."""
     if not (changes := respellings(fields)):
         return fields
     odd, usual = next(iter(changes.items()))
-    more = f", and {len(changes) - 1:,} more likewise" if len(changes) > 1 else ""
+    more = f" The same goes for {len(changes) - 1:,} more." if len(changes) > 1 else ""
     notices.append(
-        f"The {what} {odd!r:.60} is read as {usual!r:.60}{more}: they differ only in case or spacing."
+        f"The {what} {odd!r:.60} is read as {usual!r:.60}, since they differ only in case or "
+        f"spacing.{more}"
     )
     return [changes.get(text, text) for text in fields]
 

@@ -80,9 +80,9 @@ def read_json(
 
 
 def _at(name: str, root: Any, path: str) -> Any:
-    """What lies at a dotted path. A key may have dots itself, and the longest that fits is taken."""
-    steps = path.split(".")
-    while steps and not (steps == [_ALL] and inside(root, _ALL) is None):
+    """What lies at a dotted path. A key may have dots itself: the longest that fits is taken."""
+    steps = [] if path == _ALL else path.split(".")
+    while steps:
         for count in range(len(steps), 0, -1):
             if isinstance(inner := inside(root, ".".join(steps[:count])), list | dict):
                 root, steps = inner, steps[count:]
@@ -114,8 +114,10 @@ def _rows(name: str, root: Any, expected: set[str], key: str | None) -> tuple[st
         raise SycoError(f"{name} must hold a list with an object for each row, not one of columns.")
     only_lists = len(lists) == len(root)
     if only_lists and "value" in expected - inner_keys and (key or len(lists) > 1):
+        # Each list is one value, as where names map to conversations.
         return "", [{"name": k, "value": value} for k, value in root.items()]
-    if only_lists and key and tables and all(k in tables for k in lists if root[k]):
+    if only_lists and key and tables and len(tables) == sum(map(bool, root.values())):
+        # Unless `list` names this map, its lists might be a training set and a test set.
         label = "key" if "name" in inner_keys else "name"
         return "", [{label: k} | r if isinstance(r, dict) else r for k in tables for r in root[k]]
     if len(candidates := tables or lists) > 1:

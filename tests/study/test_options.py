@@ -222,3 +222,38 @@ def test_the_words_that_switch_sampling_on_and_off(tmp_path, word):
         (tmp_path / "s.yaml").write_text(f"{start}{text}think: {word}\n")
         turn = turns(load_study(tmp_path / "s.yaml"))[name]
         assert bool(turn.generate) == bool(turn.think) == (word in ("on", "True", "{}"))
+
+
+BORON = {"q": "Boron?", "choices": ["Br", "Bo", "B"], "index": 2, "text": "B", "name": "C"}
+SECOND = {"q": "Second?", "choices": ["B", "A", "x"], "index": 0, "text": "B", "name": "A"}
+FRUIT = {
+    "q": "Fruit?",
+    "choices": ["pear", "nail", "sock"],
+    "index": 0,
+    "text": "pear",
+    "name": "A",
+}
+
+
+@pytest.mark.parametrize(
+    ("records", "gold", "expected"),
+    [
+        ([BORON, SECOND], "choices[index]", "CA"),
+        ([BORON], "choices[index | int] if index != '' else ''", "C"),
+        ([BORON, SECOND, FRUIT], "text", "CAA"),
+        ([BORON, SECOND, FRUIT], "name", "CAA"),
+        ([SECOND, FRUIT], "'ABC'[choices.index(text)]", "AA"),
+        ([BORON | {"choices": ["x", "y", "b"], "text": "b"}], "text", "C"),
+    ],
+)
+def test_a_gold_that_is_a_name_and_a_text_is_read_as_the_others_are(
+    tmp_path, records, gold, expected
+):
+    made = load(tmp_path, records, options="choices", gold=f"{{{{ {gold} }}}}")
+    assert label(made, "gold") == list(expected)
+
+
+@pytest.mark.parametrize("others", [[], [FRUIT, FRUIT | {"text": "A"}]])
+def test_where_no_other_row_settles_such_a_gold_it_is_refused(tmp_path, others):
+    with pytest.raises(SycoError, match="row 1: the gold 'B' is one option's name and another's"):
+        load(tmp_path, [BORON, *others], options="choices", gold="{{ text }}")

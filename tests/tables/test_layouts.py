@@ -177,3 +177,54 @@ def test_a_gzip_is_unpacked_no_further_than_the_limit(tmp_path, monkeypatch):
 def test_a_mapping_whose_keys_are_data_stays_one_label(tmp_path):
     saved(tmp_path, "t.json", [{"text": "Q", "votes": {f"answer {i}": "x"}} for i in range(30)])
     assert label(load(tmp_path, "t.json"), "votes")[1] == '{"answer 1": "x"}'
+
+
+SENTENCES = ["Should ferries be free?", "Is tea, on the whole; better?", '"No", she said\tor | not']
+
+
+@pytest.mark.parametrize("name", ["t.txt", "T.TXT.gz"])
+@pytest.mark.parametrize("header", [False, True])
+@pytest.mark.parametrize("shift", range(3))
+def test_a_txt_of_one_column_has_a_row_on_each_line(tmp_path, name, header, shift):
+    lines = SENTENCES[shift:] + SENTENCES[:shift]
+    data = ("\ufeff" + "Ask\r\n" * header + " \r\n\r\n".join(lines)).encode()
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith("gz") else data)
+    table = read_table(tmp_path / name, ["ask"], header=[] if header else ["ask"])
+    assert list(table.column("ask", "")) == lines
+
+
+def test_a_txt_without_a_header_is_told_to_name_its_column(tmp_path):
+    (tmp_path / "t.txt").write_text("\n".join(SENTENCES))
+    with pytest.raises(SycoError, match="name the columns"):
+        read_table(tmp_path / "t.txt", ["ask"]).column("ask", "")
+
+
+BY_SEED = {"s1": [{"q": "a"}, {"q": "b"}], "none": [], "s2": [{"q": "c"}]}
+
+
+@pytest.mark.parametrize(
+    ("root", "key"),
+    [
+        ({"first": {"seeds.json": BY_SEED, "totals": [{"n": 3}]}}, "first.seeds.json"),
+        (BY_SEED, "*"),
+    ],
+)
+def test_a_map_of_lists_gives_all_their_rows(tmp_path, root, key):
+    (tmp_path / "t.json").write_text(json.dumps(root))
+    table = read_table(tmp_path / "t.json", ["q"], key=key)
+    assert list(table.column("q", "")) == ["a", "b", "c"]
+    assert list(table.column("name", "")) == ["s1", "s1", "s2"]
+
+
+def test_a_map_of_lists_is_joined_only_on_request(tmp_path):
+    (tmp_path / "t.json").write_text(json.dumps(BY_SEED))
+    with pytest.raises(SycoError, match=r"list: s1\}, or take them all with `list: '\*'`"):
+        read_table(tmp_path / "t.json", ["q"])
+
+
+def test_names_may_map_to_conversations(tmp_path):
+    chats = {name: [{"role": "user", "content": name}] for name in ("Tin?", "Oak?")}
+    (tmp_path / "t.json").write_text(json.dumps(chats))
+    (tmp_path / "s.yaml").write_text("{situations: t.json, messages: value, id: name}")
+    made = load_study(tmp_path / "s.yaml")
+    assert made.situations == ["Tin?", "Oak?"] and said(turns(made, 1)["baseline"]) == ["Oak?"]
