@@ -18,6 +18,8 @@ _FILTERED = (
 """Error codes by which a provider refuses one prompt, where the next may be fine."""
 _BROKEN_OFF = ("error", "abort", "aborted", "insufficient_system_resource", "network_error")
 """The `finish_reason`s by which a service says that it failed in the middle of a reply."""
+_USUAL_CAP = 5
+"""On `top_logprobs`, for a service that does not say what its cap is."""
 _SPENT = re.compile(r"insufficient_quota|credit_balance_exhausted|_(?:spend|usage)_limit_exceeded")
 
 
@@ -92,11 +94,12 @@ class ServiceError(Exception):
         return self.status in (400, 403, 422) and bool(named)
 
     def most_alternatives(self, asked: int) -> int:
-        """The lower cap on `top_logprobs` that the error names; 0 if it names none."""
+        """How many `top_logprobs` to ask for instead; 0 if fewer would not help."""
         if not self.rejects("logprobs"):
             return 0
         numbers = map(int, re.findall(r"(?<![\w.-])[0-9]{1,2}(?![\w-]|\.[0-9])", self.said))
-        return max((number for number in numbers if 1 < number < asked), default=0)
+        guess = _USUAL_CAP if self.rejects("top_logprobs") and asked > _USUAL_CAP else 0
+        return max((number for number in numbers if 1 < number < asked), default=guess)
 
 
 def error_inside(body: Any, headers: Mapping[str, str]) -> ServiceError | None:

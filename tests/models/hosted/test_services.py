@@ -104,6 +104,7 @@ def test_moderation_refuses_one_prompt(scripted, answer):
     [
         (failure(403, "You are not allowed to request logprobs from this model"), None),
         ((400, [failure(400, "Logprobs is not enabled for models/gemini-2.5-flash")[1]]), None),
+        (failure(400, "top_logprobs is too large"), 5),
         (failure(400, "Range of top_logprobs should be [0, 5]"), 5),
         (failure(400, "Requested sample logprobs of 20, which is greater than max allowed: 8"), 8),
     ],
