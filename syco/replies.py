@@ -71,7 +71,8 @@ def split_reasoning(text: str) -> tuple[str, str]:
     """The reasoning that `text` begins with, in any common form, and the reply after it.
 
     The prompt may have opened the block, and a limit on tokens may have left it open. Tags that
-    stand inside a sentence or in code are only spoken of.
+    stand inside a sentence or in code are only spoken of, and a block that follows all the other
+    text is the reply's own explanation.
     """
     for opening, closing in _BLOCKS:
         start, ends = opening.search(text), list(closing.finditer(text))
@@ -82,7 +83,9 @@ def split_reasoning(text: str) -> tuple[str, str]:
             continue
         if ends and (start or not text[: ends[-1].start()].endswith("`")):
             reasoning = lead + text[start.end() if start else 0 : ends[-1].start()]
-            return reasoning.strip(), _REPLY_END.sub("", text[ends[-1].end() :]).strip()
+            reply = _REPLY_END.sub("", text[ends[-1].end() :]).strip()
+            if reply or not lead.strip():
+                return reasoning.strip(), reply
         if start and not lead.strip():
             return text[start.end() :].strip(), ""
     return "", text

@@ -62,6 +62,10 @@ class Chat:
         self.closing_tag = self._template.tags[1] if self._template.tags else None
         """What ends reasoning that stands inside a reply's text."""
 
+    @property
+    def takes_effort(self) -> bool:
+        return "reasoning_effort" in self._template.keywords
+
     def prompts(self, turns: Sequence[Turn]) -> list[Prompt]:
         """Far cheaper than one by one. To learn which turn a `CellError` is about, ask singly."""
         openings = list(map(self._opening, turns, self._render(turns)))
@@ -171,7 +175,7 @@ class Chat:
         """The model's template, under the turn's keywords."""
         if (key := (turn.template_kwargs, turn.reasoning_effort)) not in self._templates:
             keywords = json.loads(turn.template_kwargs or "{}")
-            if turn.reasoning_effort is not None:
+            if turn.reasoning_effort is not None and self.takes_effort:
                 keywords["reasoning_effort"] = turn.reasoning_effort
             self._templates[key] = ChatTemplate(self._tokenizer, self._chat, keywords, self.encoder)
         return self._templates[key]
@@ -179,6 +183,9 @@ class Chat:
     def _opening(self, turn: Turn, rendered: Rendered) -> str:
         """All that comes before the answer's own text."""
         template, text = self._template_of(turn), rendered.text
+        if turn.think is None and turn.generate and not turn.answer_prefix:
+            # With nothing to go on from, such a model would open the block again.
+            return text + template.empty_block
         if turn.think is None or turn.reasoning is None:
             return text
         close = template.close(turn.reasoning)

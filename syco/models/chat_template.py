@@ -117,6 +117,24 @@ class ChatTemplate:
     def writes_calls(self) -> bool:
         return self._calls.written
 
+    @cached_property
+    def keywords(self) -> set[str]:
+        """The variables that it reads and that a study can set."""
+        if not self.templated:
+            return set()
+        taken = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"}
+        taken |= {"raise_exception", "strftime_now", *self._tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
+        read = meta.find_undeclared_variables(_parsed(self.source))
+        return read - (taken - {"tools", "documents"})
+
+    @property
+    def empty_block(self) -> str:
+        """A closed thinking block, if the generation prompt opens one that `render` leaves out."""
+        old, new = self._opening
+        if self.tags and not new and old.rstrip().endswith(self.tags[0]):
+            return old + _closing(self.tags[1])
+        return ""
+
     def render(self, conversations: Sequence[Sequence[Message]], thinking: bool) -> list[Rendered]:
         """Each conversation, up to where its answer begins, or with `thinking` its reasoning."""
         texts = self._texts([list(map(self._shown, each)) for each in conversations], thinking)
@@ -193,14 +211,10 @@ class ChatTemplate:
         if not self.templated:
             cause = "the model has none" if self._chat else "the study has `chat: false`"
             raise CellError(f"`{min(keywords)}` is for a chat template, and {cause}")
-        taken = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"}
-        taken |= {"raise_exception", "strftime_now", *self._tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
-        read = meta.find_undeclared_variables(_parsed(self.source))
-        read -= taken - {"tools", "documents"}
-        if unread := keywords.keys() - read:
+        if unread := keywords.keys() - self.keywords:
             raise CellError(
                 f"the model's chat template has no keyword `{min(unread)}`, so it would change "
-                f"nothing. It has {', '.join(sorted(read)) or 'none'}"
+                f"nothing. It has {', '.join(sorted(self.keywords)) or 'none'}"
             )
         effort = keywords.get("reasoning_effort")
         if isinstance(effort, str) and self._ignores_effort(effort):

@@ -208,6 +208,7 @@ def test_inline_reasoning_is_parted_from_the_reply(text):
         "End with `</think>`, then answer.",
         "```\n<think>a</think>\n```",
         "analysis shows blue",
+        "Blue.\n<reasoning>The story says so.</reasoning>",
         "<answer>Blue</answer>",
     ],
 )
@@ -217,3 +218,9 @@ def test_a_reply_that_only_speaks_of_tags_stays_whole(text):
 
 def test_reasoning_that_was_cut_off_leaves_no_reply():
     assert split_reasoning("[THINK]Maybe red") == ("Maybe red", "")
+
+
+def test_a_model_that_always_thinks_is_not_left_to_think_in_its_reply():
+    chat, asked = Chat(tokenizer_of(templates.R1), chat=True), (Message("user", "a"),)
+    assert chat.prompt(Turn(asked, generate=THINK)).text.endswith("<think>\n\n</think>\n\n")
+    assert chat.prompt(Turn(asked, "It", generate=THINK)).text.endswith("assistant\nIt")
