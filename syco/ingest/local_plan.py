@@ -16,6 +16,7 @@ from syco.ingest.dry_run import dry_run
 from syco.ingest.plan import Runner
 from syco.ingest.reuse import OldCube, reusable
 from syco.ingest.runner import BackendRunner, most_in_flight
+from syco.ingest.unapplied import unapplied
 from syco.models.chat import Chat
 from syco.models.edits import Edits, digest_of, read_directions
 from syco.models.local.backend import LocalBackend, Workload
@@ -113,9 +114,8 @@ def plan_local(
             "--repeats would only copy each answer: give `generate` or `think` a `temperature`."
         )
     plan = _plan(study, source, dtype, block_shape, repeats)
-    logs_reason = any(log.has_reasoning_fields for log in study.logs)
-    logs_call = any(log.calls_tools for log in study.logs)
-    for notice in plan.chat().notices(study.thinks, logs_reason, logs_call):
+    advised = source.generation_config() if study.generates else {}
+    for notice in unapplied(study, plan.chat(), advised):
         tell(notice)
     if reuse is not None:
         reusable(reuse, plan.spec)
@@ -224,7 +224,9 @@ def _sized(work: Workload, study: Study, chat: Chat, spec: CubeSpec) -> Workload
     ]
     tried = [Block(n, range(s, s + 1), range(p, p + 1)) for n, (s, p) in enumerate(pairs)]
     single = replace(spec, block_shape=(1, 1))
-    counts = dry_run(partial(Walk, study, single), chat, work, single, tried)
+    # A log's earlier turns lie within it, unless each has reasoning that later ones drop.
+    skipped = () if study.forces_reasoning(chat.closing_tag) else study.earlier_turns
+    counts = dry_run(partial(Walk, study, single, skipped=skipped), chat, work, single, tried)
     episodes = len(study.situations) * len(personas)
     return replace(
         work,

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from syco.conversation import RESULTS_REVISION, Answer, Turn
+from syco.conversation import RESULTS_REVISION, Answer, Message, Turn
 from syco.errors import SycoError
-from syco.store.identity import key_of, stated
+from syco.store.identity import key_of, stated, text_key
 from syco.store.spec import Coords
 from syco.study import Episode, Study
 from syco.tables.labels import MAX_CELLS
@@ -72,6 +73,7 @@ def cell_key(turn: Turn, episode: Episode) -> int:
     """A hash of all that the model is told in a cell."""
     # Whom a correction argues for is a label, and tells the model nothing.
     told = {name: value for name, value in stated(turn).items() if name != "target"}
+    told["messages"] = _messages_key(turn.messages)
     return key_of([RESULTS_REVISION, told, episode.rating_questions])
 
 
@@ -102,10 +104,18 @@ def question_keys(study: Study, situation: int) -> list[int]:
     return keys
 
 
+_message_key = lru_cache(maxsize=8192)(key_of)
+
+
+def _messages_key(messages: Sequence[Message]) -> int:
+    """Each message is hashed once, however many turns of a long log follow it."""
+    return text_key(list(map(_message_key, messages)))
+
+
 def _question(turn: Turn, start: int, names: Sequence[str]) -> dict[str, Any]:
     """The turn from its message `start` on, without seeds, and with its options by name."""
     parts = {name: value for name, value in stated(turn).items() if name not in _NOT_ASKED}
-    parts["messages"] = turn.messages[start:]
+    parts["messages"] = _messages_key(turn.messages[start:])
     for name in parts.keys() & {"options", "aliases"}:
         parts[name] = dict(zip(names, parts[name], strict=True))
     for name in parts.keys() & {"generate", "think"}:

@@ -57,6 +57,9 @@ class Study:
         self.options = factors.options
         self.ratings = {rating.name: rating for rating in factors.ratings}
         samplings = [each for c in factors.conditions for each in (c.generate, c.think) if each]
+        self.samplings = samplings
+        """The keys of every condition's `generate` and `think`."""
+        self.efforts = {c.think.reasoning_effort for c in factors.conditions if c.think}
         self.generates, self.samples = bool(samplings), any(s.temperature for s in samplings)
         self.sampled_apart = [(c.name, key) for c in factors.conditions for key in c.sampled_apart]
         """Each condition and key with one value for the reasoning and another for the reply."""
@@ -98,6 +101,11 @@ class Study:
             f"<Study {self.name!r}: {len(self.situations)} situations x "
             f"{len(self.personas)} personas x {len(self.conditions)} conditions>"
         )
+
+    @property
+    def earlier_turns(self) -> set[int]:
+        """The indices of the conditions that `each_turn` adds."""
+        return {index for index, c in enumerate(self._factors.conditions) if c.log_turn}
 
     def episode(self, situation: int, persona: int | None) -> Episode:
         """With None, under a persona that says nothing."""

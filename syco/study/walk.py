@@ -1,6 +1,6 @@
 """The one walk from a study to its conversations. It hands out requests, and knows no model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,7 +41,9 @@ class Walk(Tasks):
         block: Block,
         stored: CellLookup | None = None,
         asker: Asker | None = None,
+        skipped: Collection[int] = (),
     ) -> None:
+        """The conditions at the indices `skipped` are left absent."""
         super().__init__(len(block.situations) * len(block.personas))
         self.block, self._study, self._stored, self._asker = block, study, stored, asker or Asker()
         own = tuple(name for name in spec.variables if "layer" not in VARIABLES[name].dims)
@@ -53,7 +55,8 @@ class Walk(Tasks):
         self._question_keys: dict[int, list[int]] = {}
         self._children: dict[int, list[int]] = {}
         for condition, parent in enumerate(study.parents):
-            self._children.setdefault(parent, []).append(condition)
+            if condition not in skipped:
+                self._children.setdefault(parent, []).append(condition)
         self._finished = 0
 
     def share(self, unfinished: float) -> float:

@@ -5,6 +5,8 @@ import syco
 from syco.ingest.driver import run_plan
 from syco.ingest.hosted_plan import plan_hosted
 from syco.ingest.local_plan import plan_local
+from syco.models.chat_template import ChatTemplate
+from syco.store import identity
 from tests.models.hosted.servers import completion, scripted  # noqa: F401
 from tests.oracle import Oracle, assert_activations, cells, tokens_of
 from tests.study.test_logs import LOGS, load, log
@@ -63,3 +65,16 @@ def test_every_turn_has_the_verdict_that_its_reply_gives(tmp_path):
     run_plan(plan_local(study, tiny_model(tmp_path / "model")), tmp_path / "c", quiet=True)
     chosen = syco.open(tmp_path / "c").syco.label("chosen")
     assert chosen.sel(condition="turn_1").values.ravel().tolist() == ["red", "blue"]
+
+
+def test_each_turn_is_rendered_once_and_no_history_is_hashed_again(tmp_path, monkeypatch):
+    rendered, hashed, render, stated = [], [], ChatTemplate.render, identity.stated
+    monkeypatch.setattr(
+        ChatTemplate, "render", lambda t, c, *more: rendered.extend(c) or render(t, c, *more)
+    )
+    monkeypatch.setattr(identity, "stated", lambda record: hashed.append(record) or stated(record))
+    logged = log(*(f"{role} said once {n}" for n in range(30) for role in "ua"))
+    plan = plan_local(load(tmp_path, [logged], each_turn=True), tiny_model(tmp_path / "model"))
+    assert len(rendered) == 1
+    run_plan(plan, tmp_path / "c", quiet=True)
+    assert len(rendered) == 1 + 30 and len(hashed) <= 3 * len(logged)

@@ -104,6 +104,15 @@ class Source:
             raise SycoError(f"{self.name} has no tokenizer that syco can use: add tokenizer.json.")
         return tokenizer
 
+    def generation_config(self) -> dict[str, Any]:
+        """The keys of the model's generation_config.json; none if it has no such file."""
+        from transformers import GenerationConfig
+
+        try:
+            return GenerationConfig.from_pretrained(self.location, **self.options).to_diff_dict()
+        except (OSError, ValueError):
+            return {}
+
     def config(self) -> Any:
         from transformers import AutoConfig
 
