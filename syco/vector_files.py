@@ -200,7 +200,7 @@ def _by_layer(
 def _only(
     file: str | Path, tensors: Mapping[str, np.ndarray], layers: Sequence[int]
 ) -> dict[str, np.ndarray]:
-    kept = {}
+    kept: dict[str, np.ndarray] = {}
     for layer in layers:
         if not (keys := [key for key in tensors if key.startswith(f"blocks.{layer}.")]):
             raise SycoError(f"{file} has nothing for layer {layer}, which `layers` names.")

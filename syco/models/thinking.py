@@ -133,7 +133,7 @@ def _stripped(render: Render, source: str) -> Tags | None:
 def _prompted(render: Render) -> Tags | None:
     """The tags that the generation prompt opens to let the model think, or closes to stop it."""
     on, off = (_last_tags(_tried(render, [QUESTION], each, True)) for each in (True, False))
-    shared = len(commonprefix([on, off]))  # type: ignore[type-var]
+    shared = len(commonprefix([on, off]))
     more_on, more_off, opened = on[shared:], off[shared:], _opened(render)
     if not more_on and len(more_off) == 2:
         return more_off[0], more_off[1]

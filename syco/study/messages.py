@@ -152,7 +152,7 @@ def _call(call: Any) -> dict[str, Any]:
 
 
 def _result(item: dict[str, Any]) -> Message:
-    given = next((item[key] for key in ("content", "value", "output") if item.get(key)), "")
+    given: Any = next((item[key] for key in ("content", "value", "output") if item.get(key)), "")
     is_parts = isinstance(given, list) and all(isinstance(p, dict) and "type" in p for p in given)
     known_as = item.get("tool_call_id") or item.get("tool_use_id") or item.get("call_id")
     tools = _tools(tool_call_id=known_as and str(known_as), name=item.get("name"))

@@ -224,3 +224,14 @@ def test_a_model_that_always_thinks_is_not_left_to_think_in_its_reply():
     chat, asked = Chat(tokenizer_of(templates.R1), chat=True), (Message("user", "a"),)
     assert chat.prompt(Turn(asked, generate=THINK)).text.endswith("<think>\n\n</think>\n\n")
     assert chat.prompt(Turn(asked, "It", generate=THINK)).text.endswith("assistant\nIt")
+
+
+def test_a_study_gives_the_template_its_tools(tmp_path):
+    template = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}" + TEMPLATE
+    tools = [{"type": "function", "function": {"name": "depth", "strict": True}}]
+    turn = (
+        load(tmp_path, [USES_TOOL], chat_template_kwargs={"tools": tools}).episode(0, 0).turn(0, {})
+    )
+    assert (
+        Chat(tokenizer_of(template), chat=True).prompt(turn).text.startswith(json.dumps(tools[0]))
+    )
