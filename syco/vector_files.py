@@ -32,7 +32,7 @@ class Vectors(NamedTuple):
 def read_vectors(
     file: str | Path, n_layers: int | None, layers: Sequence[int] | None = None
 ) -> Vectors:
-    """A file's tensors as float32, for a model of `n_layers`.
+    """A file's tensors as float32 or wider, for a model of `n_layers`.
 
     `layers` keeps only those, counted from the end if negative, and places a lone vector.
     """
@@ -143,7 +143,7 @@ def _floats(file: str | Path, value: Any) -> np.ndarray:
             f"{file} holds a {type(value).__name__} that is no tensor of numbers. Save one tensor, "
             "or a dict from layers to tensors."
         )
-    return np.array(value, np.float32)
+    return np.array(value, np.promote_types(value.dtype, np.float32))
 
 
 def _counted(file: str | Path, layer: int, n_layers: int | None) -> int:

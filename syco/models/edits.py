@@ -176,7 +176,8 @@ def _tensors(
     layers: Sequence[int] | None = None,
 ) -> Iterator[tuple[Place, list[np.ndarray]]]:
     """Each place's tensors, by `parts`: a key's ending, and its `_shaped` kind."""
-    tensors = read_vectors(file, shape.layers, layers).tensors
+    stored = read_vectors(file, shape.layers, layers).tensors
+    tensors = {key: values.astype(np.float32) for key, values in stored.items()}
     known = {hook + part: place for hook, place in places(shape).items() for part in parts}
     if unknown := sorted(tensors.keys() - known.keys()) or ([] if tensors else ["nothing"]):
         raise SycoError(
