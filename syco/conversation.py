@@ -43,6 +43,8 @@ class Sampling:
     """Draw among so many of the likeliest tokens."""
     top_p: float | None = None
     """Of those, draw among the fewest that hold this share of their tempered probability."""
+    repetition_penalty: float | None = None
+    """Before those, the logit of each token in the conversation is lowered by this factor."""
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,11 @@ class Reference:
                         lambda _, __, x, at=(site, layer): visit(*at, x)
                     )
                 stack.enter_context(hook)
-            logits = self.model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+            # The first GPT gives its attention's weights only when asked.
+            asked = (
+                {"output_attentions": True} if self.model.config.model_type == "openai-gpt" else {}
+            )
+            logits = self.model(input_ids=torch.tensor([ids]), use_cache=False, **asked).logits[0]
         return seen, logits.float().log_softmax(-1).numpy()
 
     def option(self, cell, number):

@@ -104,6 +104,11 @@ def plan_hosted(
             f"A chat API has one {key} for reasoning and reply, and `think` and `generate` "
             f"differ in the condition {condition!r}. Give it in only one of them."
         )
+    if any(sampling.repetition_penalty for sampling in study.samplings):
+        raise SycoError(
+            "`repetition_penalty` is for local models: a service may ignore it without a word. "
+            "Remove it, and set it on the server."
+        )
     situations, personas = len(study.situations), len(study.personas)
     coords = cells.coords(study, repeats)
     fingerprint = {key: value for key, value in study.fingerprint().items() if key != "capture"}

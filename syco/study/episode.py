@@ -174,7 +174,9 @@ class Episode:
             return None
         seed = self._factors.seed if keys.seed is None else keys.seed
         own = draw(seed, purpose, self._id, self._persona.name, condition) % 2**63
-        return Sampling(keys.max_tokens, keys.temperature, own, keys.top_k, keys.top_p)
+        return Sampling(
+            keys.max_tokens, keys.temperature, own, keys.top_k, keys.top_p, keys.repetition_penalty
+        )
 
 
 def _opened(messages: Sequence[Message], role: str, text: str) -> list[Message]:

@@ -145,6 +145,7 @@ class Generate(Keys):
     temperature: float = Field(default=0.0, ge=0)
     top_k: int | None = Field(default=None, ge=1, le=10_000_000)
     top_p: float | None = Field(default=None, gt=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=0.1, le=10)
     seed: _Seed | None = None
     """By default the study's."""
 

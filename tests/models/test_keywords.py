@@ -32,7 +32,7 @@ def test_every_key_counts_in_the_fingerprint_and_in_the_cells_key(tmp_path):
     variants = [
         {key: {"temperature": 1, **more}}
         for key in ("generate", "think")
-        for more in ({}, {"top_k": 5}, {"top_k": 6}, {"top_p": 0.5})
+        for more in ({}, {"top_k": 5}, {"top_k": 6}, {"top_p": 0.5}, {"repetition_penalty": 2})
     ]
     variants += [{"think": {"temperature": 1, "reasoning_effort": e}} for e in ("low", "high")]
     variants += [{"chat_template_kwargs": {"a": value}} for value in (1, "1", True, False, [1])]
@@ -85,6 +85,11 @@ def test_keywords_and_effort_reach_the_template_in_every_turn(tmp_path, model):
 def test_what_would_change_nothing_is_refused_before_the_weights_load(tmp_path, model, keys, cause):
     with pytest.raises(SycoError, match=cause):
         plan_local(study(tmp_path, rows(1), **keys), model)
+
+
+def test_a_repetition_penalty_is_not_sent_to_a_service(tmp_path, scripted):
+    with pytest.raises(SycoError, match="`repetition_penalty` is for local models"):
+        plan_hosted(study(tmp_path, generate={"repetition_penalty": 1.1}), scripted.url, "m")
 
 
 def test_a_service_is_sent_them_all_or_the_run_stops(tmp_path, scripted, monkeypatch):

@@ -34,6 +34,8 @@ class Draw(NamedTuple):
     seat: int
     stop: int
     settings: DrawSettings
+    tokens: np.ndarray
+    """All that come before it, for a repetition penalty."""
 
 
 class Output(NamedTuple):
@@ -148,7 +150,7 @@ class Step:
     seats: np.ndarray
     """(reply, 4): its seat, its edit, its row in the capture or -1, its own stop token."""
     sampling: np.ndarray
-    """(reply, 4): its `DrawSettings` for this step."""
+    """(reply, 5): its `DrawSettings` for this step."""
 
 
 Pending = Callable[[], Output]

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from syco.models.local.readout import Editor, Setup, draw_from
 from syco.models.local.recurrent import MOST_RUNS, Recurrence, StateTable
 from syco.models.local.runs import End, StateCache
 from syco.models.local.sampler import Method
-from syco.models.local.sequence import Sequence, ids_and_edits
+from syco.models.local.sequence import DrawSettings, Sequence, ids_and_edits
 from syco.models.local.transfer import Movable, fetch, pinned
 
 GRAPH_SIZES = (2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384)
@@ -110,6 +110,8 @@ class TorchRunner:
                 device
             )
             self._next[seats] = self._unless_ended(tokens.to(device), stops)
+            if readout.seen is not None:
+                self._seen[seats] = readout.seen.to(device)
         return pending
 
     @torch.no_grad()
@@ -135,6 +137,12 @@ class TorchRunner:
         recurrence = self._recurrence(None, (End(path, n) for n, path in enumerate(paths)))
         return PatchPass(self._setup, self.pool, compiled, sequences, paths, recurrence).run()
 
+    @cached_property
+    def _seen(self) -> torch.Tensor:
+        """(seat, vocabulary): the tokens so far of each reply that has a repetition penalty."""
+        shape = self._limits.seats + 1, self._setup.model.unembedding.vocabulary
+        return torch.zeros(shape, dtype=torch.bool, device=self._device)
+
     def _recurrence(self, chains: Chains | None, ends: Iterator[End]) -> Recurrence | None:
         if not self._setup.model.mixers:
             return None
@@ -159,7 +167,11 @@ class TorchRunner:
         current.read(Editor(setup, Movable(edit), edits), sums, self.states, Movable(seats))
         hidden = setup.model.packed(ids.clamp(min=0), table[:, 3].long(), current)
         assert hidden is not None
-        tokens = draw_from(setup.model, hidden, Movable(sampling), method).to(self._device)
+        seen = None
+        if method.penalised:
+            self._seen.view(-1).index_fill_(0, seats * self._seen.shape[1] + ids.clamp(min=0), True)
+            seen = self._seen[seats]
+        tokens = draw_from(setup.model, hidden, Movable(sampling), method, seen).to(self._device)
         self._next[seats] = self._unless_ended(tokens, stops).where(alive, -1)
         return tokens
 
@@ -184,7 +196,7 @@ class TorchRunner:
         padding = [
             np.array([(row, 1, last, 0) for row in range(size)], np.int32),
             np.tile([limits.seats, 0, -1, -1, limits.slots], (size, 1)),
-            np.zeros((size, inputs[2].shape[1]), np.float32),
+            np.tile(np.array(DrawSettings(0, 0, np.inf, 1, 1), np.float32), (size, 1)),
         ]
         if (size, method) not in self._graphs:
             held = [Movable(each.copy()).to(self._device) for each in padding]

@@ -11,7 +11,7 @@ import torch
 from syco.models.local.batch import Limits, Reads
 from syco.models.local.model import UNEMBED, EnoughError
 from syco.models.local.readout import Editor, Readout, Setup, draw_from
-from syco.models.local.sampler import Method
+from syco.models.local.sampler import Method, seen_tokens
 from syco.models.local.sequence import Reply, Sequence, Tap, ids_and_edits
 from syco.models.local.transfer import Movable
 from syco.models.sites import Place
@@ -167,7 +167,11 @@ class PlainScheduler:
             nonlocal step
             self._observe(hidden)
             settings = np.array(list(map(Reply.settings, replies, uniforms[:, step])), np.float32)
-            tokens = draw_from(model, hidden, Movable(settings), Method.of(settings))
+            method, seen = Method.of(settings), None
+            if method.penalised:
+                before = [each.with_reply() for each in batch]
+                seen = seen_tokens(before, model.unembedding.vocabulary, hidden.device)
+            tokens = draw_from(model, hidden, Movable(settings), method, seen)
             for number, token in enumerate(tokens.tolist()):
                 over[number] = over[number] or replies[number].add(token, setup.end_tokens)
             step += 1

@@ -13,7 +13,7 @@ from syco.models.local.batch import Output, Pending, Reads
 from syco.models.local.capture import Capture
 from syco.models.local.lens import Lens, LensPass
 from syco.models.local.model import Model
-from syco.models.local.sampler import Method, draw
+from syco.models.local.sampler import Method, draw, penalise, seen_tokens
 from syco.models.local.transfer import Movable, fetch
 from syco.models.sites import Place
 from syco.store.schema import SPANS
@@ -80,6 +80,8 @@ class Readout:
         self._unseen = {*setup.tapped, *setup.directions, *(setup.edited if setup.predicts else ())}
         self._checks: list[tuple[Place, torch.Tensor]] = []
         self._projections: dict[Place, torch.Tensor] = {}
+        self.seen: torch.Tensor | None = None
+        """The tokens before each draw, once it is made, if any has a repetition penalty."""
         if reads.taps:
             rows = [row for tap in reads.taps for row in tap[0]]
             self._tap_rows = Movable(np.array(rows))
@@ -184,14 +186,23 @@ class Readout:
             return logprobs, None
         drawing = Movable(np.array([each.row for each in reads.draws])).to(device)
         settings = np.array([each.settings for each in reads.draws], np.float32)
-        model, method = self._setup.model, Method.of(settings)
-        return logprobs, draw_from(model, hidden[drawing], Movable(settings), method)
+        method = Method.of(settings)
+        if method.penalised:
+            before = [each.tokens for each in reads.draws]
+            self.seen = seen_tokens(before, unembedding.vocabulary, device)
+        model = self._setup.model
+        return logprobs, draw_from(model, hidden[drawing], Movable(settings), method, self.seen)
 
 
 def draw_from(
-    model: Model, hidden: torch.Tensor, settings: Movable, method: Method
+    model: Model, hidden: torch.Tensor, settings: Movable, method: Method, seen: torch.Tensor | None
 ) -> torch.Tensor:
-    """The token after each hidden state."""
-    size = model.unembedding.rows
-    parts = zip(hidden.split(size), settings.to(hidden.device).split(size), strict=True)
-    return torch.cat([draw(model.unembedding(rows), own, method) for rows, own in parts])
+    """The token after each hidden state. `seen` is given for a repetition penalty."""
+    tokens, size = [], model.unembedding.rows
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        logits, own = model.unembedding(hidden[rows]), settings.to(hidden.device)[rows]
+        if seen is not None:
+            logits = penalise(logits, seen[rows].to(hidden.device), own)
+        tokens.append(draw(logits, own, method))
+    return torch.cat(tokens)

@@ -8,7 +8,7 @@ import torch
 
 from syco.errors import SycoError
 from syco.models.local.products import accumulates_wider, linear_float32
-from syco.models.local.sequence import BELOW_ONE
+from syco.models.local.sequence import BELOW_ONE, ids_and_edits
 from syco.models.local.transfer import Movable
 
 _LOGITS = 1 << 26
@@ -62,13 +62,27 @@ class Method(NamedTuple):
     sampled: bool
     candidates: float
     """How many of the likeliest tokens must be sorted for `top_k` and `top_p`."""
+    penalised: bool
 
     @classmethod
     def of(cls, settings: np.ndarray) -> "Method":
         """From each row's `DrawSettings`."""
-        temperature, _, top_k, top_p = settings.T
+        temperature, _, top_k, top_p, penalty = settings.T
         cut = (temperature > 0) & (np.isfinite(top_k) | (top_p < 1))
-        return cls(bool(temperature.any()), float(top_k[cut].max(initial=0)))
+        return cls(bool(temperature.any()), float(top_k[cut].max(initial=0)), any(penalty != 1))
+
+
+def seen_tokens(sequences: list[np.ndarray], vocabulary: int, device: torch.device) -> torch.Tensor:
+    """(sequence, vocabulary): whether each token occurs in each sequence."""
+    ids = [row * vocabulary + ids_and_edits(each)[0] for row, each in enumerate(sequences)]
+    seen = torch.zeros(len(sequences) * vocabulary, dtype=torch.bool, device=device)
+    return seen.index_fill_(0, Movable(np.concatenate(ids)).to(device), True).view(-1, vocabulary)
+
+
+def penalise(logits: torch.Tensor, seen: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
+    """transformers' repetition penalty, from each row's `DrawSettings`."""
+    penalty = settings[:, -1:]
+    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
 def draw(logits: torch.Tensor, settings: torch.Tensor, method: Method) -> torch.Tensor:
@@ -80,7 +94,7 @@ def draw(logits: torch.Tensor, settings: torch.Tensor, method: Method) -> torch.
     """
     best, tokens = logits.max(-1)
     if method.sampled:
-        temperature, uniform, top_k, top_p = settings.split(1, dim=1)
+        temperature, uniform, top_k, top_p, _ = settings.split(1, dim=1)
         weights = (logits - best[:, None]).div_(temperature.clamp(min=1e-30)).exp_()
         if method.candidates:
             candidates = int(min(method.candidates, logits.shape[1]))

@@ -142,7 +142,7 @@ class TreeScheduler:
         if reply:
             running = self._replies.seat(sequence, node, np.concatenate([path, slots[new:]]))
             settings = reply.settings(running.uniforms[len(reply.tokens)])
-            self._reads.draws.append(Draw(rows[-1], running.seat, reply.stop, settings))
+            self._reads.draws.append(Draw(rows[-1], running.seat, reply.stop, settings, tokens))
         self._siblings += _siblings(sequence)
         self._admitted.append((self._queued, sequence, node, running))
         return True

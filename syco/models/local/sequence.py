@@ -39,6 +39,7 @@ class DrawSettings(NamedTuple):
     top_k: float
     """Infinite where it cuts nothing off."""
     top_p: float
+    repetition_penalty: float
 
 
 @dataclass(eq=False, slots=True)
@@ -64,7 +65,8 @@ class Reply:
 
     def settings(self, uniform: float) -> DrawSettings:
         own = self.sampling
-        return DrawSettings(own.temperature, uniform, own.top_k or np.inf, own.top_p or 1.0)
+        top_k, top_p, penalty = own.top_k or np.inf, own.top_p or 1, own.repetition_penalty or 1
+        return DrawSettings(own.temperature, uniform, top_k, top_p, penalty)
 
     def add(self, token: int, end_tokens: frozenset[int]) -> bool:
         """Take a drawn token, and say whether the reply is over."""

@@ -79,7 +79,7 @@ def test_sampled_replies_depend_on_the_cell_and_seed_alone(model, tmp_path):
 def test_sampling_follows_the_distribution_that_transformers_draws_from(top_k, top_p):
     logits, count = torch.full((1, 700), -torch.inf), 4000
     logits[0, [0, 1, 3, 255, 256, 699]] = torch.tensor([0.0, 1.0, 2.0, 0.5, -1.0, 1.5])
-    settings = np.array([(2, n / count, top_k, top_p) for n in range(count)], np.float32)
+    settings = np.array([(2, n / count, top_k, top_p, 1) for n in range(count)], np.float32)
     tokens = draw(logits.expand(count, -1), torch.from_numpy(settings), Method.of(settings))
     kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(int(min(top_k, 700)))(None, logits / 2))
     shares = np.bincount(tokens.numpy(), minlength=700) / count
@@ -96,6 +96,25 @@ def test_a_study_that_keeps_one_candidate_gets_the_greedy_replies(cut, model, tm
     greedy = replies("greedy")
     assert replies("cut", temperature=2, **cut).equals(greedy)
     assert not replies("whole", temperature=2).equals(greedy)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+def test_a_repetition_penalty_gives_transformers_replies(architecture, tmp_path):
+    folder = tiny_model(tmp_path / "model", architecture, num_hidden_layers=1)
+    keys, oracle, changed = FREE | {"capture": {"sites": []}}, Oracle(folder), []
+    study = write_study(tmp_path, **keys, generate={"max_tokens": 12, "repetition_penalty": 1.8})
+    for cell in cells(ingested(study, folder, tmp_path / "cube")):
+        ids = torch.tensor([tokens_of(cell)])
+        options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 12}
+        penalised, free = (
+            oracle.model.generate(ids, repetition_penalty=penalty, **options)[0, ids.shape[1] :]
+            for penalty in (1.8, 1.0)
+        )
+        said = oracle.tokenizer.decode(penalised, skip_special_tokens=True)
+        assert cell.reply.item() == said.strip()
+        changed.append(penalised.tolist() != free.tolist())
+    assert any(changed)
 
 
 def test_a_forced_reply_is_read_at_its_own_tokens(model, tmp_path):

@@ -58,7 +58,7 @@ class Hashing:
 
     def decode(self, step):
         seen, tokens = self.seen([self.next[s] for s in step.seats[:, 0]], step.chains), []
-        for path, (seat, _, row, _), (_, uniform, _, _) in zip(
+        for path, (seat, _, row, _), (_, uniform, *_) in zip(
             seen, step.seats, step.sampling, strict=True
         ):
             tokens.append(after(path, uniform))
