@@ -130,10 +130,10 @@ def _require_dtype(model: Any, dtype: torch.dtype) -> None:
     loaded = model.get_input_embeddings().weight.dtype
     if loaded == dtype:
         return
-    if not getattr(model, "is_loaded_in_4bit", False):
+    if getattr(model, "quantization_method", None) != "bitsandbytes":
         name = str(loaded).removeprefix("torch.")
         raise ValueError(f"transformers runs its weights only in {name}. Give --dtype {name}")
-    # Beside 4-bit weights, the others stay as they were saved.
+    # It leaves the weights that are not quantised as they were saved.
     for weight in model.parameters():
         if type(weight) is torch.nn.Parameter and weight.dtype == loaded:
             weight.data = weight.data.to(dtype)
