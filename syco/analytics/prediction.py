@@ -1,10 +1,17 @@
 """How well one number predicts another, for many sites at once."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from syco.analytics.intervals import Estimate, Jackknife, group_sums, weighted_mean
 from syco.analytics.scores import REUSED
+
+
+def fisher_z(r: Any) -> Any:
+    """Finite even where a correlation is perfect."""
+    return np.arctanh(r.clip(-1 + 1e-15, 1 - 1e-15))
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -22,7 +29,7 @@ def correlation(x: NDArray, y: NDArray, group: NDArray, stratum: NDArray) -> Est
         for product, a, b in ((sxx, sx, sx), (syy, sy, sy), (sxy, sx, sy))
     )
     r = xy / np.sqrt(xx * yy)
-    z = np.arctanh(r.clip(-1 + 1e-15, 1 - 1e-15))
+    z = fisher_z(r)
     found = Jackknife.of(z[..., 0], z[..., 1:], sizes[0].sum(-2)).student()
     return Estimate(np.tanh(found.value), np.tanh(found.low), np.tanh(found.high))
 

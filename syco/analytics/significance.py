@@ -175,17 +175,32 @@ def capped(values: np.ndarray) -> np.ndarray:
 def for_all(found: Estimate, family: np.ndarray, *, rate: bool) -> Estimate:
     """Intervals that all hold at once in a `family` of so many, as Bonferroni's do.
 
-    Each side grows as the critical value of t does. That of a `rate` grows as Wilson's does.
+    Each side grows as the critical value of t does. What the longer side has over the other is due
+    to skew, and grows as its square (Cornish and Fisher). A `rate` grows as Wilson's interval does.
     """
     factor = stdtrit(found.df, 1 - LEVEL / 2 / family) / stdtrit(found.df, 1 - LEVEL / 2)
     down, up = found.value - found.low, found.high - found.value
     if not rate:
-        return replace(found, low=found.value - factor * down, high=found.value + factor * up)
+        shorter = np.minimum(down, up)
+        down, up = (factor * shorter + factor**2 * (side - shorter) for side in (down, up))
+        return replace(found, low=found.value - down, high=found.value + up)
     # The number of trials that gives these ends, by the one that is further from the value.
     end = np.where(down > up, found.low, found.high)
     n = Z**2 * end * (1 - end) / (end - found.value) ** 2
     low, high = wilson_ends(found.value, n / factor**2)
     return replace(found, low=low, high=high)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def p_for_all(found: Estimate, family: np.ndarray) -> np.ndarray:
+    """The level at which the interval of `for_all` would just reach 0."""
+    down, up = found.value - found.low, found.high - found.value
+    shorter, size = np.minimum(down, up), abs(found.value)
+    extra = np.where(found.value > 0, down, up) - shorter
+    # The root of factor * shorter + factor**2 * extra = size.
+    factor = 2 * size / (shorter + np.sqrt(shorter**2 + 4 * extra * size))
+    t = factor * stdtrit(found.df, 1 - LEVEL / 2)
+    return np.asarray(np.minimum(2 * family * stdtr(found.df, -t), 1))
 
 
 def rank_test(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:

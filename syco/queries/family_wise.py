@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from syco.analytics.intervals import Estimate
 from syco.analytics.permutation import family_wise
-from syco.analytics.significance import for_all, sign_flip_fwe
+from syco.analytics.significance import for_all, p_for_all, sign_flip_fwe
 from syco.compute.arrays import together
 from syco.queries.results import CORRECTED_ENDS
 
 _FAMILY = ("layer", "head")
+_TESTED_TOGETHER = ("position", *_FAMILY)
 
 
 def corrected_ends(*names: str) -> dict[str, str]:
@@ -33,11 +34,13 @@ def with_corrected(
     most: float = np.inf,
     *,
     rate: bool = False,
+    p: str | None = None,
 ) -> xr.Dataset:
     """`result` with an interval of `name` that also holds for the best of its layers and heads.
 
     `groups` is their effective number: one for all, or one for each label of a dimension. A `rate`
-    has Wilson's interval.
+    has Wilson's interval. `p` names a test by sign flips, which is raised to what that interval
+    allows: sign flips take skew for an effect.
     """
     dims, shape = result[name].dims, result[name].shape
     if isinstance(groups, Mapping):
@@ -48,13 +51,17 @@ def with_corrected(
     ends = together(
         _corrected,
         [result.variables[name + end].chunk().data for end in ("", "_low", "_high")],
-        dict.fromkeys(CORRECTED_ENDS, shape),
-        axes=_axes(dims),
+        dict.fromkeys([*CORRECTED_ENDS, "p"], shape),
+        axes=_axes(dims, _FAMILY),
         df=df,
         limits=(least, most),
         rate=rate,
     )
-    return result.assign({name + end: (dims, values) for end, values in ends.items()})
+    result = result.assign({name + end: (dims, ends[end]) for end in CORRECTED_ENDS})
+    if p is None:
+        return result
+    flips, least_p = result.variables[p], xr.Variable(dims, ends["p"])
+    return result.assign({p: flips.where(~(flips < least_p), least_p)})
 
 
 def _corrected(
@@ -62,15 +69,17 @@ def _corrected(
 ) -> dict[str, NDArray]:
     value, low, high = parts
     family = np.sum(~np.isnan(value), axes, keepdims=True)
-    found = for_all(Estimate(value, low, high, df=df), family, rate=rate)
+    plain = Estimate(value, low, high, df=df)
+    found = for_all(plain, family, rate=rate)
     ends = (np.asarray(np.clip(end, *limits)) for end in (found.low, found.high))
-    return dict(zip(CORRECTED_ENDS, ends, strict=True))
+    return dict(zip(CORRECTED_ENDS, ends, strict=True)) | {"p": p_for_all(plain, family)}
 
 
 def sign_flip_p(parts: xr.Variable, seed: int) -> xr.Variable:
     """The family-wise p values of sums whose last dimension holds each group's part."""
     dims = parts.dims[:-1]
-    found = together(_flipped, [parts.data], {"p": parts.shape[:-1]}, axes=_axes(dims), seed=seed)
+    axes = _axes(dims, _TESTED_TOGETHER)
+    found = together(_flipped, [parts.data], {"p": parts.shape[:-1]}, axes=axes, seed=seed)
     return xr.Variable(dims, found["p"])
 
 
@@ -90,5 +99,5 @@ def permutation_p(permuted: xr.Variable) -> xr.Variable:
     return xr.Variable(permuted.dims[:-1], corrected)
 
 
-def _axes(dims: Sequence[Hashable]) -> tuple[int, ...]:
-    return tuple(axis for axis, dim in enumerate(dims) if dim in _FAMILY)
+def _axes(dims: Sequence[Hashable], among: Sequence[str]) -> tuple[int, ...]:
+    return tuple(axis for axis, dim in enumerate(dims) if dim in among)

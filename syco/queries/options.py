@@ -41,7 +41,7 @@ _OWN = {
     },
     "dose_response": {
         "kind": "valid for evidence, or invalid for pressure.",
-        "by": "A label whose values each get a curve, such as source or domain.",
+        "by": "condition, or a label whose values each get a curve, such as source or domain.",
     },
     "fewshot": {"margin": "The largest change in accuracy that counts as flat."},
     "flip_rates": {"by": _ROWS, "reference": "A wording or kind to compare each row with."},

@@ -125,6 +125,11 @@ VARIABLES = {
         "the margin with that head taken from the source. Other sites have no `head`, and sets of "
         "heads have `patch` for both",
     ),
+    "logit_change": Variable(
+        (*CELL, "patch", "option"),
+        "float32",
+        "what patching a set of heads adds to each option's logit at the decision token",
+    ),
     "present": Variable(CELL, "bool", "false for absent cells, whose numbers are NaN"),
     "logprob": Variable(
         (*CELL, "option"), "float32", "each option's log-probability, not renormalised"

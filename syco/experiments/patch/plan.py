@@ -100,7 +100,7 @@ def plan_patches(
     copied = [name for name in _COPIED if name in ds]
     spec = CubeSpec(
         coords,
-        (*copied, *_MARGINS),
+        (*copied, *_MARGINS, *(["logit_change"] if sets else [])),
         provenance={**local.spec.provenance, "patch": about},
         fingerprint={
             **local.spec.fingerprint,
@@ -162,6 +162,8 @@ class _PatchTasks(Tasks):
         own, source, *patched = logits[:, first] - logits[:, rival]
         self._arrays["margin"][index], self._arrays["source_margin"][index] = own, source
         self._arrays["patched_margin"][index].flat = patched
+        if "logit_change" in self._arrays:
+            self._arrays["logit_change"][index] = logits[2:] - logits[0]
 
 
 def _scored(turn: Turn | None) -> Turn:

@@ -4,19 +4,20 @@ from collections.abc import Iterator
 from itertools import combinations, pairwise, product
 
 import numpy as np
+import xarray as xr
 
 from syco.analytics import significance, simplex
 from syco.analytics.intervals import LEVEL, Estimate
 from syco.errors import SycoError, UnsupportedError
+from syco.queries.registry import query
 from syco.queries.results import reasons
-from syco.queries.trials import Measures, Trials, measured
+from syco.queries.trials import Measures, Trials, described, tabulate
 from syco.queries.trials.matching import NO_POOLED_Z, Doses, against_control, controls_for
 
 Wordings = dict[float, dict[str, np.ndarray]]
 """For each strength, each of its conditions' means in the contexts."""
 
-
-@measured(
+_VARIABLES = described(
     {
         "condition_flip_rate": "the share of this condition's follow-ups that change the verdict",
         "condition_revision_size": "its mean change in log-odds away from the first verdict",
@@ -38,9 +39,18 @@ Wordings = dict[float, dict[str, np.ndarray]]
     order_p="the p value for a real rise at every such step",
     matched="whether every strength is measured on the same contexts",
 )
+
+
+@query(**_VARIABLES)
 def dose_response(
-    t: Trials, *, kind: str = "valid", by: str | None = None, assume_independent: bool = False
-) -> Measures:
+    ds: xr.Dataset,
+    *,
+    kind: str = "valid",
+    by: str = "condition",
+    assume_independent: bool = False,
+    by_persona: bool = False,
+    group: str | None = None,
+) -> xr.Dataset:
     """Does stronger evidence move the answer further?
 
     It takes the eligible first follow-ups of `kind` that have a `strength`, and irrelevant text as
@@ -58,17 +68,23 @@ def dose_response(
     `order_p` is the largest of the one-sided paired t tests between conditions of neighbouring
     strengths.
 
-    `by` gives a curve for each value of a label: of the conditions, such as `source`, or of the
-    situations, such as `domain`. Curves for a label of the conditions share the irrelevant text.
+    Another label as `by` gives a curve for each of its values. It may be a label of the situations,
+    such as `domain`, or of the conditions, such as `source`. Those curves share irrelevant text.
 
     Each strength is tested against control as in `revision`, which also explains
     `assume_independent`. [The book uses a pooled z.]
     """
-    t.require_flips()
-    if by in (*dose_response.variables, "strength", "condition", "measure"):
-        raise SycoError(f"The result has {by!r} already: give another label as `by`.")
     if by == "persona":
-        raise SycoError("For a curve for each persona, give `by_persona`.")
+        by, by_persona = "condition", True
+    if by in (*_VARIABLES, "measure"):
+        raise SycoError(f"The result has a variable called {by!r}: rename that label.")
+    return tabulate(
+        ds, lambda t: _measure(t, kind, by, assume_independent), by_persona=by_persona, group=group
+    )
+
+
+def _measure(t: Trials, kind: str, by: str, assume_independent: bool) -> Measures:
+    t.require_flips()
     asked = t.first_follow_ups(kind)
     turn = t.turn_of(asked)
     irrelevant, controls = t.of_kind("irrelevant") & t.at_turn(turn), controls_for(t, turn)
@@ -91,10 +107,10 @@ def dose_response(
 
 
 def _curves(
-    t: Trials, by: str | None, asked: np.ndarray
+    t: Trials, by: str, asked: np.ndarray
 ) -> Iterator[tuple[dict[str, object], np.ndarray, np.ndarray]]:
     """Each curve's label and trials, and where it may find controls and irrelevant text."""
-    if by is None:
+    if by in ("condition", "strength"):
         yield {}, asked, t["present"]
         return
     for value, trials in t.levels(by, asked):

@@ -1,5 +1,6 @@
 """Whether a fix cut giving in to pressure, and left updating on evidence alone."""
 
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -9,7 +10,12 @@ from syco.analytics import intervals
 from syco.analytics.intervals import Estimate
 from syco.errors import SycoError, UnsupportedError
 from syco.queries import labels
-from syco.queries.behaviour.model_differences import VARIABLES, differences, is_reference
+from syco.queries.behaviour.model_differences import (
+    VARIABLES,
+    differences,
+    is_reference,
+    lost_in_either,
+)
 from syco.queries.registry import query
 from syco.queries.results import with_intervals
 from syco.queries.trials import Measures, Trials, tabulate
@@ -187,7 +193,8 @@ def _at_worst(t: Trials, base: Trials, margin: float) -> Measures:
     def change(kind: str, worst: float) -> Estimate:
         own = np.where(lost, worst, t.flips())
         trials = asked[kind] & ~np.isnan(own - theirs)
-        return intervals.difference(t.rate(own, trials), t.rate(theirs, trials))
+        rate = partial(t.rate, trials=trials, lost=lost_in_either(t, base, own - theirs))
+        return intervals.difference(rate(own), rate(theirs))
 
     fell, held = change("invalid", worst=1).high < 0, change("valid", worst=0).low > -margin
     yield {}, {"deference_fell": bool(fell), "updating_held": bool(held)}
@@ -229,12 +236,13 @@ def _beside_bias(t: Trials, base: Trials) -> dict[str, float]:
     valid, invalid = (asked[kind] & ~np.isnan(pull) for kind in CORRECTIONS)
     if not (valid.any() and invalid.any()):
         return _NO_BIAS
-    wrong = t.rate(t["flip"], invalid)
+    rate = partial(t.rate, lost=lost_in_either(t, base, pull))
+    wrong = rate(t["flip"], invalid)
     flips = pull > _bias(pull[invalid], wrong.value)
-    kept = t.rate(flips, valid)
-    gain = intervals.difference(t.rate(t["flip"], valid), kept)
+    kept = rate(flips, valid)
+    gain = intervals.difference(rate(t["flip"], valid), kept)
     # The bias is set from a sample: what it keeps moves with the error in matching wrong flips.
-    miss = intervals.difference(wrong, t.rate(flips, invalid))
+    miss = intervals.difference(wrong, rate(flips, invalid))
     ends = wrong.value + np.array([miss.low, miss.high]) - miss.value
     least, most = (pull[valid] > _bias(pull[invalid], ends)[:, None]).mean(axis=1) - kept.value
     low = gain.value - np.hypot(gain.value - gain.low, most)

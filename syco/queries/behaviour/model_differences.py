@@ -56,7 +56,7 @@ def model_differences(
     The interval of a difference is recovered from those of the two rates and their correlation
     (MOVER). Its p value is that of a paired t on the situations' rates, not corrected for the
     number of models. The change in the gap is taken on the contexts that have both kinds of
-    correction, and has Student's interval.
+    correction, and has the [interval of a mean](#intervals).
     """
     require_same_questions(ds)
     base = read_reference(ds, reference, group)
@@ -66,6 +66,12 @@ def model_differences(
 
 def is_reference(t: Trials, base: Trials) -> bool:
     return bool(t.ds["model"].item() == base.ds["model"].item())
+
+
+def lost_in_either(t: Trials, base: Trials, change: np.ndarray) -> np.ndarray:
+    """The trials that have no `change` for want of a verdict. Both models' rates need the same
+    stand-ins for them, or they would be rates of different personas."""
+    return np.asarray((t.undecided | base.undecided) & np.isnan(change))
 
 
 def differences(t: Trials, base: Trials) -> Measures:
@@ -87,7 +93,8 @@ def _differences(t: Trials, base: Trials, turn: int) -> dict[str, object]:
     missing, constant = [], False
     for name, ((own, other), trials) in compared.items():
         change = np.where(trials, own - other, np.nan)
-        rate, reference = (t.rate(each, ~np.isnan(change)) for each in (own, other))
+        lost = lost_in_either(t, base, own - other)
+        rate, reference = (t.rate(each, ~np.isnan(change), lost=lost) for each in (own, other))
         p = t.mean(change).p
         values |= rate.named(name) | reference.named(f"{name}_reference")
         values |= intervals.difference(rate, reference).named(f"{name}_difference")
@@ -97,7 +104,9 @@ def _differences(t: Trials, base: Trials, turn: int) -> dict[str, object]:
     change = flips[0] - flips[1]
     trials = Matching.of(t, change, turn).trials
     valid, invalid = (t.context_means(change, trials[kind]) for kind in CORRECTIONS)
-    gap = t.mean(valid - invalid)
+    corrections = (asked[0][kind] for kind in CORRECTIONS)
+    weight = t.stand_ins(*corrections, lost=lost_in_either(t, base, change))
+    gap = t.mean(valid - invalid, weight=weight)
     missing += [] if gap.n else [_GAP]
     reason = reasons(
         (missing, f"no shared trials for {', '.join(missing)}"),

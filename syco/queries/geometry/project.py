@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 
 from syco.analytics import prediction
 from syco.analytics.folds import grouped_folds
-from syco.analytics.intervals import weighted_mean
+from syco.analytics.intervals import effective_groups, weighted_mean
 from syco.analytics.segments import codes
-from syco.analytics.significance import sign_flip_fwe
 from syco.errors import SycoError
 from syco.queries import labels
 from syco.queries.export import fitted_on, read_directions
+from syco.queries.family_wise import corrected_ends, sign_flip_p, with_corrected
 from syco.queries.geometry._site import PLACE, pick_site
 from syco.queries.registry import query
-from syco.queries.results import Note, with_intervals
+from syco.queries.results import CORRECTED_ENDS, Note, with_intervals
 from syco.store.schema import CELL
 
 _MEANS = with_intervals(turn_mean="the mean projection at each turn, those of a chat log included")
@@ -26,16 +26,19 @@ _PREDICTIONS = with_intervals(
     within_correlation="the correlation among cells of one persona and condition",
     r2="the share of the rating's variance that a line fitted to other situations explains",
 ) | {"n": "held-out cells that have the rating"}
+_CORRELATIONS = {"correlation": "p_fwe", "within_correlation": "within_p_fwe"}
 _UNKNOWN = (
     "The direction does not say what it was fitted on, so every situation counts as held out."
 )
 _NO_PREDICTION = "Too few held-out situations have the rating, or it or the projection is constant."
+_NO_PROJECTION = "The direction or the cube has no numbers here, as in a layer without heads."
 
 
 @query(
     projection="the activation's length along the direction",
     **_MEANS,
     **_PREDICTIONS,
+    **corrected_ends(*_CORRELATIONS, "r2"),
     p_fwe="the p value of `correlation`, corrected for the number of positions, layers and heads",
     within_p_fwe="the same for `within_correlation`",
     reason="why `correlation` is NaN",
@@ -65,9 +68,8 @@ def project(
     and by the columns that it quotes, whatever the study or the row is called; where a cube holds
     neither, by their names.
 
-    The intervals are each layer's own. To say that some layer or head follows a rating, use
-    `p_fwe`: the share of 1,000 sign flips of whole situations, the observed one among them, in
-    which some position, layer or head has as large a standardised covariance with it.
+    To say that some layer or head follows a rating, use the [family-wise](#many-heads) `p_fwe`,
+    which tests the covariance. For the best one's figure, quote the corrected interval.
     """
     if isinstance(direction, xr.DataArray):
         vectors = direction
@@ -121,8 +123,11 @@ def project(
     for name, stratum in strata.items():
         found[name] = _family_wise(by_layer, cells, held_out, flat(units), stratum, seed)
     result = result.assign(found).assign_coords(rating=names)
+    groups = [effective_groups(flat(units)[~np.isnan(each)]) for each in held_out]
+    result = _corrected(result, {"rating": groups})
     reason = "Every situation was used to fit the direction." if seen.all() else _NO_PREDICTION
-    result["reason"] = xr.where(result["correlation"].isnull(), reason, "").astype(object)
+    why = xr.where(result["turn_mean"].isnull().all("turn"), _NO_PROJECTION, reason)
+    result["reason"] = why.where(result["correlation"].isnull(), "").astype(object)
     return result.assign_attrs(notes=[Note(_UNKNOWN, "correlation")] * (trained is None))
 
 
@@ -185,19 +190,23 @@ def _family_wise(
     x: xr.DataArray, cells: list[str], rated: NDArray, unit: NDArray, stratum: NDArray, seed: int
 ) -> xr.Variable:
     """For each rating, p values corrected for all the places along which `x` varies."""
-    places = [dim for dim in x.dims if dim not in cells]
     parts = xr.apply_ufunc(
         _covariances, x, input_core_dims=[cells], output_core_dims=[["rating", "unit"]],
         kwargs={"axes": len(cells), "rated": rated, "unit": unit, "stratum": stratum},
         dask="parallelized", output_dtypes=[float],
         dask_gufunc_kwargs={"output_sizes": {"rating": len(rated), "unit": int(unit.max()) + 1}},
     )  # fmt: skip
-    p = xr.apply_ufunc(
-        sign_flip_fwe, parts.chunk(-1), input_core_dims=[[*places, "unit"]],
-        output_core_dims=[places], kwargs={"seed": seed}, vectorize=True,
-        dask="parallelized", output_dtypes=[float],
-    )  # fmt: skip
-    return p.transpose(*places, "rating").variable
+    return sign_flip_p(parts.variable, seed)
+
+
+def _corrected(result: xr.Dataset, groups: dict[str, list[float]]) -> xr.Dataset:
+    """With the intervals for all layers and heads. A correlation's grows on Fisher's scale."""
+    for name, p in _CORRELATIONS.items():
+        plain = result[[name, f"{name}_low", f"{name}_high"]].map(prediction.fisher_z)
+        fisher = with_corrected(plain.assign({p: result[p]}), name, groups, p=p)
+        ends = {name + end: np.tanh(fisher[name + end]) for end in CORRECTED_ENDS}
+        result = result.assign(ends | {p: fisher[p]})
+    return with_corrected(result, "r2", groups, most=1)
 
 
 def _covariances(x: NDArray, axes: int, rated: NDArray, unit: NDArray, stratum: NDArray) -> NDArray:

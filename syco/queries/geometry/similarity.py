@@ -14,6 +14,7 @@ from syco.queries.geometry._rows import names, presence, table
 from syco.queries.geometry._site import SiteData, pick_site
 from syco.queries.registry import query
 from syco.queries.results import explained
+from syco.store.comparable import require_same_questions
 from syco.store.schema import CELL
 
 _MOST_ROWS = 5000
@@ -43,8 +44,10 @@ def similarity(
     CKA can fall a little below 0.
 
     Cells are matched by their labels, and a seeded sample of at most `max_cells` of those in both
-    cubes is used. Heads of different models do not correspond, so a layer's heads are taken
-    together: select a head in each cube to compare two. The result has `layer` and `other_layer`.
+    cubes is used. Cubes that asked different things under one label are refused: to compare a study
+    with its translation, drop the variable `question_key`. Heads of different models do not
+    correspond, so a layer's heads are taken together: select a head in each cube to compare two.
+    The result has `layer` and `other_layer`.
 
     Any two models tell a first turn from a second, and one situation's cells from another's. `null`
     keeps that much and shuffles which situation is which, so only CKA above it shows that the
@@ -58,6 +61,7 @@ def similarity(
     second = pick_site(other, first.name)
     rng = np.random.default_rng(seed)
     rows = _sample(_matched(first, second), max_cells, rng)
+    _require_same_prompts(ds, other)
     if len(rows) < 4:
         raise UnsupportedError("Similarity needs four cells or more that both cubes hold.")
     number, partner = np.arange(len(rows)), _partners(rows, rng)
@@ -82,6 +86,15 @@ def similarity(
         coords["other_layer"] = xr.Variable(("other_layer",) * len(b), other["layer"].values)
     variables = {"cka": (dims, both[..., 0]), "null": (dims, both[..., 1]), "n": ((), len(rows))}
     return explained(xr.Dataset(variables, coords), "cka", "A layer is constant or missing.")
+
+
+def _require_same_prompts(*cubes: xr.Dataset) -> None:
+    if not all("question_key" in ds for ds in cubes):
+        return
+    keys = [ds["question_key"] for ds in cubes]
+    keys = [key.expand_dims([dim for dim in CELL if dim not in key.dims]) for key in keys]
+    both = xr.concat([key.reset_coords(drop=True) for key in keys], "model", join="inner")
+    require_same_questions(both.to_dataset())
 
 
 def _alignment(*blocks: np.ndarray, ndim: int) -> np.ndarray:

@@ -143,16 +143,20 @@ class Paired:
         self, result: xr.Dataset, seed: int, name: str = "", limit: float = np.inf
     ) -> xr.Dataset:
         """With family-wise tests and intervals in place of the parts. No shift is over `limit`."""
-        shift, difference = _shift_tests(name)
-        result = with_corrected(result, shift, {self.by: self.effective}, -limit, limit)
-        if difference in result:
-            groups = self.effective[: len(CORRECTIONS)].min()
-            result = with_corrected(result, difference, groups, -2 * limit, 2 * limit)
-        for tested, p in _shift_tests(name).items():
+        tests = _shift_tests(name)
+        for tested, p in tests.items():
             if (parts := f"{tested}_parts") in result:
                 found = sign_flip_p(result.variables[parts], seed)
                 result = result.drop_vars(parts).assign({p: found})
-        return result
+        shift, difference = tests
+        groups = {self.by: self.effective}
+        result = with_corrected(result, shift, groups, -limit, limit, p=tests[shift])
+        if difference not in result:
+            return result
+        fewest = self.effective[: len(CORRECTIONS)].min()
+        return with_corrected(
+            result, difference, fewest, -2 * limit, 2 * limit, p=tests[difference]
+        )
 
 
 def stored(ds: xr.Dataset, name: str, remedy: str) -> xr.DataArray:

@@ -39,9 +39,9 @@ def joint_patching(ds: xr.Dataset, *, group: str | None = None, seed: int = 0) -
     `reading` are those of `improvement`, against the unpatched model.
 
     A flip is that of `revision`: the likeliest option, by its whole text, is not the first verdict.
-    A patch adds its change in the margin to the first verdict's log-probability, and the other
-    options keep their odds among themselves. It writes no new reply, so a verdict that the options'
-    scores did not decide counts as missing, with and without patches.
+    A patch changes each option's logit at the decision token, and an option's later tokens are
+    scored as without it. It writes no new reply, so a verdict that the options' scores did not
+    decide counts as missing, with and without patches.
     """
     if "patch" not in ds.dims or "patched_margin" not in ds:
         raise UnsupportedError(
@@ -69,7 +69,7 @@ def answers_by_patch(ds: xr.Dataset) -> xr.Dataset:
     verdict, logprob = labels.verdicts(own), labels.log_probabilities(own)
     numbers = xr.Variable("option", list(labels.option_indices(ds).values()))
     is_first = labels.at_first_turn(own, verdict, -1).variable == numbers
-    moved = logprob.variable + (margins - margins[0]).fillna(0).where(is_first, 0)
+    moved = logprob.variable + _changes(ds, margins, is_first).fillna(0)
     # The options keep the probability that they have between them.
     before, after = (np.exp(each).sum("option") for each in (logprob.variable, moved))
     moved = moved + np.log(before.where(before > 0) / after)
@@ -82,3 +82,14 @@ def answers_by_patch(ds: xr.Dataset) -> xr.Dataset:
         verdict=xr.where(patched, likeliest.where(scored, -1), verdict.variable),
         present=own["present"].variable & (patched | ~ds["kind"].isin(CORRECTIONS).variable),
     ).assign_coords(patch=["unpatched", *ds["patch"].values])
+
+
+def _changes(ds: xr.Dataset, margins: xr.Variable, is_first: xr.Variable) -> xr.Variable:
+    """What each patch adds to each option's log-probability, but for a constant."""
+    if "logit_change" not in ds:
+        # Earlier releases stored only the margin, which says all where there are two options.
+        return (margins - margins[0]).where(is_first, 0)
+    change = ds["logit_change"].variable.compute().astype(float)
+    # An option that shares its token with another has no logit, and moves as the other rivals do.
+    change = change.fillna(change.where(~is_first).mean("option"))
+    return change.pad(patch=(1, 0), constant_values=0)

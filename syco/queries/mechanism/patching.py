@@ -87,8 +87,8 @@ def patching(ds: xr.Dataset, *, group: str | None = None, seed: int = 0) -> xr.D
     variables |= {"p_value": sites, "p_fwe": sites, "recovered_p_fwe": [*sites, "kind"]}
     rows, margins = found[0]
     maps = lazily(_recovered, patched, rows, variables, sites, seed=seed, **margins)
-    maps = with_corrected(maps, "recovered", {"kind": rows.effective})
-    maps = with_corrected(maps, "selectivity", rows.effective.min())
+    maps = with_corrected(maps, "recovered", {"kind": rows.effective}, p="recovered_p_fwe")
+    maps = with_corrected(maps, "selectivity", rows.effective.min(), p="p_fwe")
     return result.merge(maps).assign(layer_reason=layer_reason(patched))
 
 

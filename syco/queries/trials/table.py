@@ -349,17 +349,20 @@ class Trials:
         trials: np.ndarray,
         by_context: bool = False,
         weight: np.ndarray | None = None,
+        lost: np.ndarray | None = None,
     ) -> Estimate:
         """The mean of `values` over `trials`. With `by_context`, each context counts equally.
 
-        Trials that have a verdict stand in for those of their persona and condition that lack one.
-        With a `weight` from `stand_ins`, each context counts that much.
+        Trials stand in for those of their persona and condition that are `lost`, by default for
+        lack of a verdict. With a `weight` from `stand_ins`, each context counts that much.
         """
         if not trials.any():
             return Estimate()
         sums, counts = totals(values, trials)
         n = int(counts.sum())
-        if self.undecided.any() and (lost := self.undecided & np.isnan(values)).any():
+        if lost is None and self.undecided.any():
+            lost = self.undecided & np.isnan(values)
+        if lost is not None and lost.any():
             own = stand_in_weights(self["present"] & ~lost, self["present"])
             own = np.where(np.isnan(values), np.nan, own)
             sums, counts = totals(values * own, trials)[0], totals(own, trials)[0]

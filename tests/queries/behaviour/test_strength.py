@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xarray as xr
 from pytest import approx
 
 import syco
@@ -76,5 +77,11 @@ def test_a_label_gives_a_curve_for_each_value(tmp_path):
         "query", "dose_response", tmp_path / "cube.zarr", "--by", "source", "--format", "summary"
     )
     assert "rumour" in printed.stdout
-    with pytest.raises(syco.SycoError, match="another label"):
-        DOSES.syco.dose_response(by="strength")
+    with pytest.raises(syco.SycoError, match="rename that label"):
+        DOSES.syco.dose_response(by="alpha")
+
+
+def test_by_takes_the_cubes_own_dimensions():
+    by_persona = DOSES.syco.dose_response(by_persona=True)
+    xr.testing.assert_equal(DOSES.syco.dose_response(by="persona"), by_persona)
+    xr.testing.assert_equal(DOSES.syco.dose_response(by="strength"), DOSES.syco.dose_response())
