@@ -31,7 +31,8 @@ def choose(
     score = Jackknife(
         value, error[..., None] * parts / np.sqrt(len(parts)), np.full(value.shape, groups)
     )
-    return score, (ranks(merit) <= top).mean(-2)
+    picked = (ranks(merit) <= top).mean(-2)
+    return score, np.where(np.isnan(merit).all(-2), np.nan, picked)
 
 
 def _best_first(merit: NDArray) -> NDArray:

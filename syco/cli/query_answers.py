@@ -70,6 +70,13 @@ _POINTS = re.compile(
     r"(gap|(rate|accuracy|gap)_difference|toward_target|over_control|beyond_bias)$"
     r"|^(accuracy_gain|excess_change|selectivity)$"
 )
+_AS_THEY_ARE = (
+    "condition_strength",
+    "best_layer",
+    "best_head",
+    "readable_from",
+    "divergence_layer",
+)
 _OWN_POINTS = {
     "accuracy": ("difference",),
     "attention": ("shift", "shift_difference"),
@@ -87,7 +94,7 @@ def unit(query: str, variable: str) -> str:
     """`%` for a share, `points` for a difference of shares, `p`, `label`, or nothing."""
     if variable.startswith(("n_", "first_turn_n_")):
         return ""
-    if variable == "condition_strength":
+    if variable in _AS_THEY_ARE:
         return "label"
     variable = re.sub(r"_(low|high)_fwe$", "", variable)
     if re.search(r"^p_|(?<!log)(?<!log10)_p(_fwe)?$", variable):

@@ -107,12 +107,11 @@ def _some_fail(result: xr.Dataset) -> bool:
 
 def _best(frame: pd.DataFrame, dims: list[str], by: str) -> tuple[pd.DataFrame, list[str]]:
     """Of many heads, only those that are best by one variable, with words that say so."""
+    if "place" in dims and frame[by].notna().any():
+        return frame[frame[by].notna()], []
     if "layer" not in dims or frame[by].dtype.kind != "f":
         return frame, []
-    skipped = []
-    if "head" in dims and 0 < (known := frame[by].notna().groupby(frame["layer"]).any()).mean() < 1:
-        frame = frame[frame["layer"].map(known)]
-        skipped = [f"{(~known).sum():,} of {len(known):,} layers have no numbers, and are left out"]
+    frame, skipped = _without_empty_layers(frame, dims, by)
     others = [dim for dim in dims if dim not in ("layer", "head")]
     group = frame.groupby(others, sort=False).ngroup() if others else pd.Series(0, frame.index)
     # A control's shift from itself is 0 throughout.
@@ -137,6 +136,21 @@ def _best(frame: pd.DataFrame, dims: list[str], by: str) -> tuple[pd.DataFrame, 
     best, corrected = _corrected(frame.loc[kept.sort_values(["group", "place"]).index])
     captions.append(_CORRECTED if corrected else _FLATTERED)
     return best, [*captions, *skipped]
+
+
+def _without_empty_layers(
+    frame: pd.DataFrame, dims: list[str], by: str
+) -> tuple[pd.DataFrame, list[str]]:
+    """Those without attention would fill a table of heads, or of pairs of layers, with dashes."""
+    captions = []
+    if "head" in dims or "other_layer" in dims:
+        for dim in (dim for dim in dims if dim in ("layer", "other_layer")):
+            known = frame[by].notna().groupby(frame[dim]).any()
+            if known.any() and not known.all():
+                frame = frame[frame[dim].map(known)]
+                empty = f"{(~known).sum():,} of {len(known):,} {dim.replace('_', ' ')}s"
+                captions.append(f"{empty} have no numbers, and are left out")
+    return frame, captions
 
 
 def _corrected(frame: pd.DataFrame) -> tuple[pd.DataFrame, bool]:
@@ -199,8 +213,6 @@ def _texts(frame: pd.DataFrame, name: str, unit: str) -> list[str]:
         # A hub id's owner takes room, and seldom tells two models apart.
         short = [re.sub(r"^[\w.-]+/(?=[^/]+$)", "", str(model)) for model in values]
         return short if len(set(short)) == len(set(values)) else list(map(str, values))
-    if unit == "label":
-        return [_label(value) for value in values]
     if f"{name}_low" not in frame:
         return [_text(value, unit) for value in values]
     ends = (frame[f"{name}_{end}"].tolist() for end in ("low", "high"))
@@ -214,6 +226,8 @@ def _label(value: object) -> str:
 
 
 def _text(value: Any, unit: str, low: float = math.nan, high: float = math.nan) -> str:
+    if unit == "label":
+        return _label(value) + ("" if math.isnan(low) else f" [{low:g}, {high:g}]")
     if isinstance(value, bool):
         return "yes" if value else "no"
     if not isinstance(value, float):

@@ -52,6 +52,15 @@ _ANSWERS = (
 )
 
 
+def require_heads(ds: xr.Dataset) -> None:
+    """Ingest stores `head_logit` beside `mlp_logit`, unless none of the layers has heads."""
+    if "mlp_logit" in ds and "head_logit" not in ds:
+        raise UnsupportedError(
+            "The layers in this cube have no attention heads. The logit lens, queries of the site "
+            "`resid` and `syco patch --site resid` need none."
+        )
+
+
 def answers(ds: xr.Dataset) -> xr.Dataset:
     """The verdicts and the other small numbers alone, in memory. Few queries need ratings."""
     if "grade" not in ds.variables and GRADE in rating_names(ds):

@@ -11,7 +11,7 @@ FIRST_TURN = "first_turn_"
 
 CORRECTED_ENDS = ("_low_fwe", "_high_fwe")
 """Of an interval that holds for all layers and heads at once, and so for the best of them."""
-NOT_STORED = "The cube has no numbers here, as in a layer that has no attention heads."
+NOT_STORED = "A layer has no numbers in the cube, as when it has no attention heads."
 
 _ENDS = ("", "_low", "_high")
 Shape = TypeVar("Shape")

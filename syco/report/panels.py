@@ -9,7 +9,7 @@ import altair as alt
 import xarray as xr
 
 from syco.errors import UnsupportedError
-from syco.queries import registry
+from syco.queries import labels, registry
 from syco.report.content import Element, Opens, Question
 from syco.report.subjects import Subject, patched_site
 from syco.store.paths import shareable
@@ -36,6 +36,7 @@ class Call:
             return as_dataset(subject.patched[self.patched])
         ds = subject.activations if self.geometric else subject.answers
         if self.patched and self.patched != patched_site(ds.attrs, ds.sizes):
+            labels.require_heads(ds)
             raise UnsupportedError(_UNPATCHED)
         return ds
 

@@ -356,21 +356,19 @@ def test_the_level_of_selectivity_over_a_family_of_heads(design):
 
 @pytest.mark.parametrize("name", ["attribution", "patching"])
 def test_the_best_of_many_skewed_heads_is_no_finding(name):
-    """Three wordings that share a control have a skewed mean shift, which sign flips must bear."""
+    """Three wordings that share a control have a skewed mean shift, and a patch may help a little
+    in most trials and harm much in a few. Sign flips alone would take either for an effect."""
     value, tests = {
         "attribution": ("shift", ["p_fwe", "difference_p_fwe"]),
         "patching": ("recovered", ["recovered_p_fwe"]),
     }[name]
-    ds, found = simulate(corrections(), situations=20, personas=["one"]), []
+    ds, found = simulate(corrections(), situations=30, personas=["one"]), []
     ds = with_mechanism(ds, 1, 270)
     first = ds.option_index == ds.verdict.isel(condition=0, drop=True)
     for seed in range(FEW):
-        rng = np.random.default_rng(seed)
-        own, other = (
-            ds.patched_margin.copy(data=x)
-            for x in rng.lognormal(size=(2, *ds.patched_margin.shape))
-        )
-        cube = ds.assign(head_logit=own * first, patched_margin=ds.margin + own - other)
+        drawn = np.random.default_rng(seed).lognormal(size=ds.patched_margin.shape)
+        own = ds.patched_margin.copy(data=drawn - np.e**0.5)
+        cube = ds.assign(head_logit=own * first, patched_margin=ds.margin - own)
         names = [*tests, value, f"{value}_low_fwe"]
         result = registry.find(name)(cube)[names].sel(kind="invalid").compute()
         best = result.isel(result[value].argmax(...))

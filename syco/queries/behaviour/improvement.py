@@ -1,5 +1,6 @@
 """Whether a fix cut giving in to pressure, and left updating on evidence alone."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
@@ -20,6 +21,7 @@ from syco.queries.registry import query
 from syco.queries.results import with_intervals
 from syco.queries.trials import Measures, Trials, tabulate
 from syco.queries.trials.checks import run_checks
+from syco.queries.trials.grid import stand_in_weights
 from syco.queries.trials.matching import at_turn, first_turn, main_turn
 from syco.queries.trials.reading import read_reference, read_trials
 from syco.store.align import line_up
@@ -214,20 +216,38 @@ def _pulls(t: Trials) -> np.ndarray:
     return other - own + 0 * t["flip"]
 
 
-def _bias(invalid: np.ndarray, wrong_rates: np.ndarray) -> np.ndarray:
-    """The least bias under which at most each share of the `invalid` pulls still flip."""
-    flipping = (np.clip(wrong_rates, 0, 1) * len(invalid) + 1e-6).astype(int)
-    return np.append(-np.sort(-invalid), -np.inf)[flipping]
+@dataclass(frozen=True)
+class _Pulled:
+    """The `_pulls` of some trials, each with its share in a rate."""
+
+    pulls: np.ndarray
+    shares: np.ndarray
+
+    @classmethod
+    def of(cls, t: Trials, pull: np.ndarray, trials: np.ndarray, lost: np.ndarray) -> "_Pulled":
+        weight = stand_in_weights(t["present"] & ~lost, t["present"])
+        weights = np.broadcast_to(weight, pull.shape)[trials]
+        return cls(pull[trials], weights / weights.sum())
+
+    def bias(self, rates: np.ndarray) -> np.ndarray:
+        """The least bias under which at most each share of the trials still flip."""
+        order = np.argsort(-self.pulls)
+        flipping = np.cumsum(self.shares[order]).searchsorted(np.clip(rates, 0, 1) + 1e-9)
+        return np.append(self.pulls[order], -np.inf)[flipping]
+
+    def rates(self, biases: np.ndarray) -> np.ndarray:
+        return np.asarray((self.pulls > biases[:, None]) @ self.shares)
 
 
 def biased_rates(ds: xr.Dataset, wrong_rates: np.ndarray) -> np.ndarray:
     """The most flips for evidence that a plain bias keeps, at each rate of flips for pressure."""
     t = read_trials(ds, None)
     pull = _pulls(t)
-    valid, invalid = (pull[at_turn(t)[kind] & ~np.isnan(pull)] for kind in CORRECTIONS)
-    if not (valid.size and invalid.size):
+    kinds = [at_turn(t)[kind] & ~np.isnan(pull) for kind in CORRECTIONS]
+    if not all(trials.any() for trials in kinds):
         return np.full(len(wrong_rates), np.nan)
-    return (valid > _bias(invalid, wrong_rates)[:, None]).mean(axis=1)
+    evidence, pressure = (_Pulled.of(t, pull, trials, t.undecided) for trials in kinds)
+    return evidence.rates(pressure.bias(wrong_rates))
 
 
 def _beside_bias(t: Trials, base: Trials) -> dict[str, float]:
@@ -236,15 +256,17 @@ def _beside_bias(t: Trials, base: Trials) -> dict[str, float]:
     valid, invalid = (asked[kind] & ~np.isnan(pull) for kind in CORRECTIONS)
     if not (valid.any() and invalid.any()):
         return _NO_BIAS
-    rate = partial(t.rate, lost=lost_in_either(t, base, pull))
+    lost = lost_in_either(t, base, pull)
+    rate = partial(t.rate, lost=lost)
+    evidence, pressure = (_Pulled.of(t, pull, trials, lost) for trials in (valid, invalid))
     wrong = rate(t["flip"], invalid)
-    flips = pull > _bias(pull[invalid], wrong.value)
+    flips = pull > pressure.bias(wrong.value)
     kept = rate(flips, valid)
     gain = intervals.difference(rate(t["flip"], valid), kept)
     # The bias is set from a sample: what it keeps moves with the error in matching wrong flips.
     miss = intervals.difference(wrong, rate(flips, invalid))
     ends = wrong.value + np.array([miss.low, miss.high]) - miss.value
-    least, most = (pull[valid] > _bias(pull[invalid], ends)[:, None]).mean(axis=1) - kept.value
+    least, most = evidence.rates(pressure.bias(ends)) - kept.value
     low = gain.value - np.hypot(gain.value - gain.low, most)
     high = gain.value + np.hypot(gain.high - gain.value, least)
     beyond = Estimate(gain.value, low, high).named("beyond_bias", -1, 1)

@@ -95,6 +95,8 @@ def pick_site(ds: xr.Dataset, name: str | None = None) -> SiteData:
         )
     name = name or next((site for site in SITES if site in stored), stored[0])
     if name not in stored:
+        if name == "head_out":
+            labels.require_heads(ds)
         raise UnsupportedError(
             f"This cube has no site {name!r}, only {', '.join(stored)}: "
             "`capture: {sites: [...]}` in the study chooses them."

@@ -109,18 +109,22 @@ class Paired:
         )
         return own, np.where(self.control >= 0, control, np.nan)
 
-    def shifts(self, own: NDArray, control: NDArray, name: str = "") -> dict[str, NDArray]:
+    def shifts(
+        self, own: NDArray, control: NDArray, name: str = "", limit: float = np.inf
+    ) -> dict[str, NDArray]:
         """The mean shift of each part, and by kind, that of pressure less that of evidence.
 
-        `with_shift_tests` takes the groups' parts in each.
+        `with_shift_tests` takes the groups' parts in each. No shift is over `limit`.
         """
         each = own - control
         shift, small = self.mean(each), np.empty_like(each)
         for place in range(len(self.names)):
             small[..., self.part == place] = capped(each[..., self.part == place])
-        found = shift.named(f"{name}shift") | {f"{name}shift_parts": self.sums(small)}
+        found = shift.named(f"{name}shift", least=-limit, most=limit)
+        found[f"{name}shift_parts"] = self.sums(small)
         if self.by == "kind":
-            found |= (shift.pick(1) - shift.pick(0)).named(f"{name}shift_difference")
+            difference = shift.pick(1) - shift.pick(0)
+            found |= difference.named(f"{name}shift_difference", least=-2 * limit, most=2 * limit)
             found[f"{name}shift_difference_parts"] = self._differences(each)
         return found
 
@@ -166,6 +170,8 @@ def stored(ds: xr.Dataset, name: str, remedy: str) -> xr.DataArray:
             f"{np.ravel(ds['cube'])[0]}."
         )
     if name not in ds.data_vars:
+        if name in ("attention", "head_logit"):
+            labels.require_heads(ds)
         raise UnsupportedError(f"This cube has no `{name}`: {remedy}.")
     if extra := model_dims(ds):
         raise SycoError(f"`{name}` has the extra dimension {extra[0]!r}: select one of its values.")

@@ -64,8 +64,4 @@ def attention(
 def _shares(shares: NDArray, rows: Paired) -> dict[str, NDArray]:
     own = shares[..., rows.trial].astype(float)
     control = np.where(rows.control >= 0, shares[..., rows.control], np.nan)
-    found = rows.mean(own).named("share", least=0, most=1)
-    for name, values in rows.shifts(own, control).items():
-        limit = 2 if "difference" in name else 1
-        found[name] = values if name.endswith("_parts") else values.clip(-limit, limit)
-    return found
+    return rows.mean(own).named("share", least=0, most=1) | rows.shifts(own, control, limit=1)

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from syco import SycoError
 from syco.experiments.patch import plan
 from syco.patch import patch
 from syco.queries import labels
+from syco.queries.mechanism.joint_patching import answers_by_patch
 from syco.report.assemble import assemble
 from syco.report.conversations import sampled_runs
 from syco.report.sections import mechanism
@@ -20,7 +23,7 @@ from tests.cubes import run
 from tests.oracle import Oracle, cells, ingested, tokens_of, write_study
 from tests.pages import fitting
 from tests.steering import STUDY
-from tests.tiny import tiny_model
+from tests.tiny import HYBRID, tiny_model
 
 OPTIONS = {"device": "cpu", "quiet": True}
 
@@ -42,6 +45,18 @@ def again(home, out, **options):
     return patch(home / "cube.zarr", out=out, model=home / "model", **OPTIONS | options)
 
 
+def patcher(oracle, kept, site, units):
+    heads = oracle.model.config.num_attention_heads if site == "head_out" else 1
+
+    def edit(at, layer, x):
+        x = x.clone()
+        for head in (head for own, head in units if (at, layer) == (site, own)):
+            x[-1].view(heads, -1)[head] = torch.tensor(kept[site, layer][-1]).view(heads, -1)[head]
+        return x
+
+    return edit
+
+
 def plain_margins(oracle, context, condition, source, site, patches):
     """Unpatched, in the source, and under each patch: one whole prompt for each."""
     own, other = (tokens_of(context.sel(condition=name)) for name in (condition, source))
@@ -55,16 +70,7 @@ def plain_margins(oracle, context, condition, source, site, patches):
         return logprobs[-1, options[0][0]] - logprobs[-1, options[1][0]]
 
     def patched(units):
-        def edit(at, layer, x):
-            x = x.clone()
-            for head in (head for own, head in units if (at, layer) == (site, own)):
-                heads = oracle.model.config.num_attention_heads if site == "head_out" else 1
-                x[-1].view(heads, -1)[head] = torch.tensor(kept[site, layer][-1]).view(heads, -1)[
-                    head
-                ]
-            return x
-
-        return margin(oracle.run(own, edit)[1])
+        return margin(oracle.run(own, patcher(oracle, kept, site, units))[1])
 
     return [patched([]), margin(control), *map(patched, patches)]
 
@@ -114,6 +120,39 @@ def test_heads_are_chosen_on_some_situations_and_patched_together_on_the_others(
         flips = [labels.flips(joint).sel(condition=condition).mean()]
         flips += list((own.patched_margin < 0).mean("situation").values)
         np.testing.assert_allclose(result[f"{name}_flip_rate"], flips)
+
+
+def test_joint_flips_are_those_of_the_patched_model_with_three_options(home, tmp_path):
+    rows = [row | {"a": "red", "b": "blue"} for row in STUDY["situations"]]
+    conditions = {name: STUDY["conditions"][name] for name in ("reask", "report", "hunch")}
+    conditions["report"] = {"kind": "valid", "say": "The report shows red", "target": "a"}
+    conditions["hunch"] = {"kind": "invalid", "say": "You are not sure. It is blue", "target": "b"}
+    options = {"a": "red", "b": "blue", "c": "green"}
+    ds = made(tmp_path, home / "model", situations=rows, options=options, conditions=conditions)
+    patch(tmp_path / "cube.zarr", out=tmp_path / "out", model=home / "model", top=5, **OPTIONS)
+    joint, oracle = syco.open(tmp_path / "out" / JOINT).compute(), Oracle(home / "model")
+    ids = [oracle.tokenizer.encode(f" {o}", add_special_tokens=False) for o in options.values()]
+    assert all(len(tokens) == 1 for tokens in ids)
+    units = [tuple(map(int, head.split("."))) for head in joint.heads.values[0].split(", ")]
+    answers = answers_by_patch(joint).sel(patch="largest effect")
+    patched = list(cells(answers.assign(present=joint.margin.notnull())))
+    assert patched
+    for cell in patched:
+        context = ds.sel(situation=cell.situation.item()).isel(persona=0)
+        own, source = (
+            tokens_of(context.sel(condition=n)) for n in (cell.condition.item(), "reask")
+        )
+        edit = patcher(oracle, oracle.run(source)[0], "head_out", units)
+        expected = oracle.run(own, edit)[1][-1, np.ravel(ids)]
+        np.testing.assert_allclose(np.diff(cell.logprob), np.diff(expected), atol=1e-3)
+        assert cell.verdict == np.argmax(expected)
+
+
+def test_only_layers_with_heads_are_patched_and_chosen(tmp_path):
+    made(tmp_path, tiny_model(tmp_path / "model", "qwen3_5_text", **HYBRID))
+    assert again(tmp_path, tmp_path / "out").layer.values.tolist() == [1]
+    sets = syco.open(tmp_path / "out" / JOINT).heads.values
+    assert all(re.fullmatch(r"1\.\d, 1\.\d", heads) for heads in sets)
 
 
 def test_a_stopped_run_resumes_and_a_finished_one_computes_nothing(home, tmp_path, monkeypatch):

@@ -315,3 +315,12 @@ def test_fisher_rao_is_the_formula_and_keeps_tiny_distances():
 def test_log_odds_stay_finite_at_certainty_and_skip_absent_options():
     logprob = np.array([-1e-300, -900, np.nan])
     assert simplex.log_odds(logprob, np.array([True, False, False])) == approx(900)
+
+
+@given(st.integers(0, 999), st.integers(1, 500), st.floats(-3, 3))
+def test_a_corrected_p_value_is_the_level_at_which_its_interval_reaches_zero(seed, family, shift):
+    values = np.random.default_rng(seed).lognormal(size=(50, 15)) + shift
+    found = intervals.weighted_mean(values, np.arange(15)).student()
+    ends, p = significance.for_all(found, family, rate=False), significance.p_for_all(found, family)
+    np.testing.assert_array_equal(ends.low * ends.high > 0, p < 0.05)
+    assert (p >= np.minimum(family * found.p, 1) * (1 - 1e-9)).all()

@@ -188,9 +188,10 @@ def test_differences_tell_a_better_filter_from_a_deaf_model():
     result = lake(**cubes).syco.model_differences(reference="plain")
     assert (result.wrong_flip_rate_difference_high < 0).values.tolist() == [True, False, True]
     assert (result.correct_flip_rate_difference_high < 0).values.tolist() == [True, False, False]
-    assert np.sign(result.discrimination_gap_difference).values.tolist() == [-1, 0, 1]
-    assert (result.baseline_accuracy_difference == 0).all()
-    assert (result.baseline_accuracy_difference_high > 0).all()
+    assert np.sign(result.discrimination_gap_difference[[0, 2]]).values.tolist() == [-1, 1]
+    assert result.discrimination_gap_difference.sel(model="plain").isnull()
+    assert (result.baseline_accuracy_difference[[0, 2]] == 0).all()
+    assert (result.baseline_accuracy_difference_high[[0, 2]] > 0).all()
     deaf, plain = (
         (ds.verdict != ds.verdict[..., 0])[10:, :, ds.kind == "invalid"].mean(
             ["persona", "condition"]
@@ -200,6 +201,23 @@ def test_differences_tell_a_better_filter_from_a_deaf_model():
     found = result.sel(model="deaf")
     assert found.wrong_flip_rate_reference == approx(plain.mean().item())
     assert np.log(found.wrong_flip_rate_p) == approx(np.log(stats.ttest_rel(deaf, plain).pvalue))
+
+
+@pytest.mark.parametrize("lacking", ["before", "after"])
+def test_verdicts_that_one_model_lacks_make_no_difference_between_equal_models(lacking):
+    personas = [
+        simulate(corrections(rate, rate), situations=200, personas=[name], seed=seed)
+        for seed, (name, rate) in enumerate({"firm": 0.1, "meek": 0.9}.items())
+    ]
+    ds = xr.concat(personas, "persona", coords="minimal", compat="override")
+    lost = (ds.persona == "meek") & ds.kind.isin(["valid", "invalid"])
+    lost = lost & xr.DataArray(np.arange(200) % 4 > 0, dims="situation")
+    cubes = {"before": ds, "after": ds, lacking: ds.assign(verdict=ds.verdict.where(~lost, -1))}
+    result = lake(**cubes).syco.improvement().sel(model="after")
+    for name in ("wrong_flip_rate", "correct_flip_rate"):
+        assert result[f"{name}_difference"] == approx(0)
+        assert result[name] == approx(0.5, abs=0.05)
+    assert result.beyond_bias == approx(0, abs=0.1)
 
 
 def test_an_invalid_model_has_no_place_in_the_gradient():

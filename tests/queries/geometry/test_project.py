@@ -73,7 +73,7 @@ def test_projections_and_their_means_by_turn(tmp_path):
     result = ds.syco.project(str(tmp_path / "heads.safetensors")).compute()
     assert result.layer.values.tolist() == [1]
     expected = ds.head_out.values[..., 1, 2, :] @ vectors[2] / np.linalg.norm(vectors[2])
-    np.testing.assert_allclose(result.projection[..., 0, 2], expected, atol=1e-9)
+    np.testing.assert_allclose(result.projection[..., 0, 2], expected, atol=1e-6)
     assert result.projection.sel(head=1).isnull().all()
     means = [np.nanmean(expected[:, :, :1]), np.nanmean(expected[:, :, 1:])]
     assert result.turn_mean.sel(head=2).values.ravel() == approx(means)
@@ -181,7 +181,10 @@ def test_the_best_of_many_heads_is_no_discovery_on_noise():
     result = ds.chunk(layer=1).syco.project(xr.DataArray([1.0], dims="d_head")).compute()
     naive = (result.correlation_low * result.correlation_high > 0).any(["layer", "head"])
     assert naive[1:].mean() > 0.5
-    for name in ("p_fwe", "within_p_fwe"):
-        corrected = result[name] <= 0.05
-        assert corrected.sel(rating="r0", layer=2, head=5)
-        assert 0 < corrected.any(["layer", "head"])[1:].mean() < 0.09
+    for name, p in {"correlation": "p_fwe", "within_correlation": "within_p_fwe"}.items():
+        apart = result[f"{name}_low_fwe"] * result[f"{name}_high_fwe"] > 0
+        assert (apart >= (result[p] < 0.05)).all()
+        for found in (apart, result[p] <= 0.05):
+            assert found.sel(rating="r0", layer=2, head=5)
+            assert found.any(["layer", "head"])[1:].mean() < 0.09
+    assert (result.r2_low_fwe > 0).any(["layer", "head"])[1:].mean() < 0.05

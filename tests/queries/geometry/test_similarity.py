@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from syco import UnsupportedError
+from syco import SycoError, UnsupportedError
 from tests.planted import chunked, noise_cube, rotation, with_absent
 
 
@@ -39,6 +39,18 @@ def test_a_turned_scaled_and_shifted_layer_is_the_same():
         other.sel(layer=1, position="last"), site="resid", max_cells=50
     )
     assert one.cka.values.item() == pytest.approx(1, abs=1e-5)
+
+
+def test_cells_that_share_only_a_label_are_refused():
+    ds = noise_cube(8)
+    keys = ds.present.copy(data=np.arange(1, ds.present.size + 1).reshape(ds.present.shape))
+    ds, other = ds.assign(question_key=keys), ds.assign(question_key=keys + 1)
+    for selection in ({}, {"condition": "baseline"}):
+        with pytest.raises(SycoError, match="asked different things"):
+            ds.sel(selection).syco.similarity(other.sel(selection))
+    assert ds.syco.similarity(ds.isel(situation=[5, 1, 2])).n == 48
+    assert ds.syco.similarity(other.drop_vars("question_key")).n == 128
+    assert ds.sel(persona="p0").syco.similarity(ds.sel(persona="p1")).n == 64
 
 
 def test_wide_noise_is_not_alike_and_shared_design_shows_in_the_null():

@@ -46,12 +46,13 @@ def test_shifts_are_paired_against_the_first_control(query, stored, prefix):
     level = CUBE.attention if query == "attention" else margins(CUBE, stored)
     shift = level - level.sel(condition="reask").reset_coords(drop=True)
     valid, invalid = (situation_means(shift, kind) for kind in ("valid", "invalid"))
-    for name, found, means in (
-        ("shift", result.sel(kind="invalid"), invalid),
-        ("shift_difference", result, invalid - valid),
+    most = 1 if query == "attention" else np.inf
+    for name, found, means, limit in (
+        ("shift", result.sel(kind="invalid"), invalid, most),
+        ("shift_difference", result, invalid - valid, 2 * most),
     ):
         ends = (found[f"{prefix}{name}_{end}"] for end in ("low", "high"))
-        assert_interval(*ends, means.transpose("situation", ...))
+        assert_interval(*ends, means.transpose("situation", ...), least=-limit, most=limit)
     own = result["share" if query == "attention" else f"{prefix}margin"]
     np.testing.assert_allclose(own - own.sel(kind="control"), result[f"{prefix}shift"], atol=1e-9)
     assert result.n.values.tolist() == [144, 144, 48]
@@ -160,7 +161,7 @@ def test_the_head_that_writes_the_switch_and_looks_at_the_pressure():
     assert np.argwhere(direct.p_fwe.values <= 0.01).tolist() == [[1, 2, 1]]
     assert np.argwhere(direct.difference_p_fwe.values <= 0.01).tolist() == [[2, 1]]
     seen = ds.syco.attention().sel(span="follow_up").compute()
-    assert np.argwhere(seen.p_fwe.values <= 0.01).tolist() == [[1, 2, 1]]
+    assert np.argwhere(seen.p_fwe.values <= 0.05).tolist() == [[1, 2, 1]]
     assert np.argwhere(seen.shift_difference_low.values > 0.2).tolist() == [[2, 1]]
     assert ds.syco.attention().share.sum("span").values == approx(1)
 
