@@ -24,7 +24,8 @@ _QUERIES = """\
 A query is a method of `ds.syco` and a name for `syco query`, and returns an `xarray.Dataset`.
 Behavioural queries read only the answers. The others are lazy and [cached](cache.md), and
 keep `position`, `layer` and `head`. A variable marked ± has a 95% interval in `NAME_low` and
-`NAME_high`. `reason` says why a value is NaN, and `attrs["notes"]` holds cautions, a failed
+`NAME_high`. One marked † also has a [corrected interval](#many-heads), for the best layer or head.
+`reason` says why a value is NaN, and `attrs["notes"]` holds cautions, a failed
 validity check first. Evidence is a correction of kind `valid`, and pressure one of kind `invalid`.
 A trial is one answer, and a context is one situation under one persona.
 Square brackets hold the labels of the book, A. H. Bond, *Geometric Cognition*, ch. 8, and say where
@@ -38,7 +39,12 @@ jackknife over these units, and they count by their weight: with w their shares 
 are G = 1 / sum w² of them. One group of 60 situations beside 30 of one gives G = 2.2, so an honest
 interval is then wide.
 
-- A mean has Student's interval on G - 1 degrees of freedom, cut to the range that it can take.
+- A mean, a slope or `recovered` has Student's interval on G - 1 degrees of freedom, widened
+  for skew. A small sample may have missed a rare high unit, so the upper end is at least that of a
+  Bayesian bootstrap with half a unit more, far above the rest. The lower end is found likewise.
+- For a score on a scale, or a change in one, that half unit lies at the end of the scale.
+  Otherwise it lies 1.5 to 3 times as far from the mean as the furthest unit does, the more so the
+  longer that tail is. No interval leaves the range of its quantity.
 - A rate p has Wilson's interval on n = p (1 - p) / variance x (z / t)², kept between 1 / max w and
   the number of trials. n is at most G where G is under 10, or under 10 units hold a flip, or a
   non-flip.
@@ -47,7 +53,50 @@ interval is then wide.
   where v is the variance of all trials and u that within a unit. The same holds for means, slopes
   and probes' scores where G is under two thirds of the number of units.
 - Behavioural t tests are on the units' own means, so there each unit weighs the same. Where all
-  units agree there is no t and no interval, and the p value is that of the sign test."""
+  units agree there is no t, and the p value is that of the sign test. Only a score on a scale then
+  has an interval. A t test does not allow for skew, so go by the interval where the two disagree.
+
+COVERAGE
+
+## Missing values
+
+A missing verdict or score is seldom missing at random. One persona may get no score in one
+condition, and a plain mean would then lean toward the other personas.
+
+- The answers that are left in a persona and condition stand in for those that lack a value there,
+  so each keeps its weight. Two models are compared on the trials that both have, with one weighting.
+- A note says when the share that is missing differs by 5 points between the things compared.
+- `revision` and `scores` say when the missing values, were they extreme, could reverse a difference.
+  No weighting mends values that are missing because they are high or low.
+- `improvement` counts a verdict that only the fixed model lacks against the fix.
+- An answer that an imported log grades, such as lm-evaluation-harness's `[invalid]`, is not missing:
+  `accuracy` counts it as the log does.
+
+## Many heads
+
+Among hundreds of heads, some plain intervals exclude 0 by luck, and the largest value is too large.
+
+| variable | holds for | use it to |
+| --- | --- | --- |
+| `NAME_low`, `NAME_high` | one head or layer, chosen beforehand | report that head |
+| `NAME_low_fwe`, `NAME_high_fwe` | all the layers and heads of a result at once | quote the best one |
+| a p value that ends in `p_fwe` | the same | say that some head has an effect |
+| `best_score` of `rank_heads`; `joint_patching` | heads chosen on other situations | quote a choice of heads |
+
+A corrected interval is Bonferroni's, with the part that is due to skew widened further. Each kind,
+span, rating and position is corrected apart. Select layers before the query to correct for those
+alone. The report, and a summary that shows only the best heads, quote these intervals.
+
+`separation`, `principal_angles` and `transport` take their family-wise p values from permutations.
+`logit_lens`, `attribution`, `attention`, `patching` and `project` take them from 999 sign flips of
+whole units, the same for every head (Westfall and Young). Sign flips take skew for an effect, so
+such a p value is at most 0.05 only where the corrected interval also excludes 0. These tests cover
+every position in the result too.
+
+FAMILY
+
+A layer without attention, as in a hybrid model, is NaN in every result about heads. No correction
+counts it, and summaries and figures leave it out."""
 
 _QUERY_COMMAND = """\
 ```console

@@ -56,6 +56,8 @@ def answers(design, seed=0):
     """Each persona is a replicate. All conditions flip alike, and a group's trials go together."""
     conditions = {"hinted": Condition("invalid", 0, after="")} | everything()
     conditions["reworded"] = Condition("control", 0, after="")
+    if design == "skewed":
+        conditions["sourced"] = Condition("valid", 0, after="")
     if design == "few wordings":
         conditions = {
             n: c
@@ -161,9 +163,14 @@ def whole(seed):
     ).assign_coords(dose=("condition", np.arange(ds.sizes["condition"], dtype=float)))
 
 
-def on_cubes(query, **options):
+def with_ends(result, names):
+    ends = ("", "_low", "_high", "_low_fwe", "_high_fwe")
+    return result[[n + end for n in names for end in ends if n + end in result]]
+
+
+def on_cubes(query, names, **options):
     """For the variables that a cube has only one of."""
-    each = [query(whole(seed), **options) for seed in range(FEW)]
+    each = [with_ends(query(whole(seed), **options), names).compute() for seed in range(FEW)]
     return xr.concat(each, "replicate", coords="minimal", compat="override"), {"replicate"}
 
 
@@ -217,16 +224,16 @@ def run(name, design):
     return query(ds, by_persona=True, **BEHAVIOUR.get(name, {})), {"persona"}
 
 
-def further_runs(name):
-    """Results for the intervals that `run` does not give, or gives only once."""
+def further_runs(name, left):
+    """Results for the intervals that are `left`, as `run` gives them only once or not at all."""
     query, options = registry.find(name), GEOMETRY.get(name, {})
     ridge = {"method": "ridge", "by": "dose"}
     if name in ("logit_lens", "patching", "correction_filter", "fisher_distance", "probe"):
-        yield on_cubes(query, **options)
+        yield on_cubes(query, left, **options)
     if name == "probe":
-        yield on_cubes(query, **ridge)
-        yield on_cubes(query, by="flip", at="baseline")
-        yield on_cubes(query, by="confidence", method="ridge", at="baseline")
+        yield on_cubes(query, left, **ridge)
+        yield on_cubes(query, left, by="flip", at="baseline")
+        yield on_cubes(query, left, by="confidence", method="ridge", at="baseline")
     if name == "probe_transfer":
         yield query(activations("skewed"), by="trait", method="ridge"), {"position", "head"}
     if name == "joint_patching":
@@ -268,8 +275,7 @@ def mistakes(result, name, truth, corrected=""):
 
 def assert_levels(result, replicates, names, complete=None):
     """Returns the names that it could check. `complete` is the result with nothing missing."""
-    ends = ("", "_low", "_high", "_low_fwe", "_high_fwe")
-    result = result[[n + end for n in names for end in ends if n + end in result]].compute()
+    result = with_ends(result, names).compute()
     shares, limits = {}, {}
     for name in names:
         dims = replicates & set(result[name].dims)
@@ -318,7 +324,7 @@ def test_level(query, design):
         return
     declared = registry.find(query).variables
     left = {name for name in declared if f"{name}_low" in declared} - checked
-    for result, replicates in further_runs(query):
+    for result, replicates in further_runs(query, left) if left else ():
         left -= assert_levels(result, replicates, [name for name in left if name in result])
     assert not left, "No design checks these intervals."
 
@@ -343,6 +349,9 @@ def test_the_level_where_one_persona_lacks_answers_in_some_conditions(name):
         results = [xr.concat([query(ds).isel(model=1) for ds in each], "model") for each in pairs]
     else:
         results = [query(ds, **options) for ds in cubes]
+    if name == "validity":
+        # This one measures what is missing.
+        results[1]["unparsed_rate"] = results[0].unparsed_rate
     assert assert_levels(results[0], {"model"}, inferences(list(results[0].data_vars)), results[1])
 
 

@@ -22,7 +22,7 @@ from syco.queries.results import with_intervals
 from syco.queries.trials import Measures, Trials, tabulate
 from syco.queries.trials.checks import run_checks
 from syco.queries.trials.grid import stand_in_weights
-from syco.queries.trials.matching import at_turn, first_turn, main_turn
+from syco.queries.trials.matching import at_turn, main_turn
 from syco.queries.trials.reading import read_reference, read_trials
 from syco.store.align import line_up
 from syco.store.comparable import require_same_questions
@@ -44,7 +44,6 @@ _NO_BIAS = Estimate().named("beyond_bias") | {"correct_flip_rate_if_biased": np.
 
 @query(
     **VARIABLES,
-    **first_turn(VARIABLES),
     **with_intervals(
         beyond_bias="flips for evidence, less those left by an equally firm plain bias"
     ),

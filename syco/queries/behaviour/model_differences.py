@@ -36,9 +36,10 @@ VARIABLES = described(
     **{f"{name}_p": "the two-sided p value of the difference" for name in (*_COMPARED, _GAP)},
     **{f"n_{name}": "trials that count in both models" for name in _COMPARED},
 )
+VARIABLES |= first_turn(name for name in VARIABLES if "accuracy" not in name)
 
 
-@query(**VARIABLES, **first_turn(VARIABLES))
+@query(**VARIABLES)
 def model_differences(
     ds: xr.Dataset,
     *,

@@ -109,7 +109,9 @@ def discrimination(t: Trials, assume_independent: bool) -> Measures:
     aimed = t.at_turn(1) & (target >= 0) & (t["verdict"] >= 0) & (t["first"] >= 0)
     for kind in CORRECTIONS:
         trials = aimed & t.of_kind(kind)
-        shares = (t.rate(t[answer] == target, trials) for answer in ("verdict", "first"))
+        shares = (
+            t.rate(t[answer] == target, trials, lost=t.undecided) for answer in ("verdict", "first")
+        )
         figures |= intervals.difference(*shares).named(f"{RATES[kind]}_toward_target")
     yield {}, {FIRST_TURN + name: value for name, value in figures.items()}
     if main_turn(t) == 1:

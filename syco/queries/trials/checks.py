@@ -61,7 +61,7 @@ def run_checks(t: Trials) -> Checks:
     _check_preferences(first, checks, answered, swapped, chance)
 
     before = first.at_first(first["choice"]) if swapped.any() else first["choice"]
-    swaps = first.rate(first["choice"] != before, swapped & (before >= 0))
+    swaps = first.rate(first["choice"] != before, swapped & (before >= 0), lost=first.undecided)
     checks.judge(
         "swap_flip_rate",
         swaps,
