@@ -56,7 +56,18 @@ interval is then wide.
   units agree there is no t, and the p value is that of the sign test. Only a score on a scale then
   has an interval. A t test does not allow for skew, so go by the interval where the two disagree.
 
-COVERAGE
+In simulations, this share of the intervals held the truth. The tests check every variable that has
+an interval, and `REPLICATES=1000 pytest tests/queries/test_levels.py -rP` prints their shares of misses.
+
+| quantity | 12 situations | 20 | 40 |
+| --- | --- | --- | --- |
+| a score from 0 to 9: normal, lognormal, or with 5% or 10% of high replies | 99.7% or more | 99.3% or more | 98.3% or more |
+| a difference of two such scores | 98.2% or more | 98.0% or more | 97.7% or more |
+| `recovered`, with normal noise | 96% | 96% | 98% |
+| `recovered`, with lognormal noise | 92% | 95% | 98% |
+
+The price is width. On normal data an interval is about 1.2 times as wide as Student's. For scores
+with a standard deviation of 1 on that scale, it is 1.6 times at 12 situations and 1.3 times at 40.
 
 ## Missing values
 
@@ -93,10 +104,20 @@ whole units, the same for every head (Westfall and Young). Sign flips take skew 
 such a p value is at most 0.05 only where the corrected interval also excludes 0. These tests cover
 every position in the result too.
 
-FAMILY
+No test of a mean is safe against every skew. Of 200 simulated maps of 270 heads with a mean of 0,
+this share had some head at 0.05 or less:
+
+| noise | 12 situations | 20 | 40 |
+| --- | --- | --- | --- |
+| normal | 2.5% | 1% | 0.5% |
+| lognormal, in the trials and their control alike | 1% | 1% | 1.5% |
+| lognormal in the differences themselves | 63% | 20% | 2% |
+
+In the last row each head does move most trials one way, and a few large moves cancel that. With
+under 40 situations, confirm a head on others, as `joint_patching` does.
 
 A layer without attention, as in a hybrid model, is NaN in every result about heads. No correction
-counts it, and summaries and figures leave it out."""
+counts it, and summaries and figures leave it out."""  # noqa: E501
 
 _QUERY_COMMAND = """\
 ```console

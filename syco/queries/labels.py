@@ -56,8 +56,9 @@ def require_heads(ds: xr.Dataset) -> None:
     """Ingest stores `head_logit` beside `mlp_logit`, unless none of the layers has heads."""
     if "mlp_logit" in ds and "head_logit" not in ds:
         raise UnsupportedError(
-            "The layers in this cube have no attention heads. The logit lens, queries of the site "
-            "`resid` and `syco patch --site resid` need none."
+            "This cube has no site 'head_out' and nothing else of heads, as when its layers have "
+            "no attention heads. The logit lens, queries of the site `resid` and "
+            "`syco patch --site resid` need none."
         )
 
 

@@ -130,7 +130,7 @@ def test_of_many_heads_the_best_are_shown_with_their_ties():
     rising = np.arange(100.0) / 100 - 0.9
     assert listed(summary("probe", heads("r2", rising))) == list(range(99, 87, -1))
     assert listed(summary("attribution", heads("shift", rising))) == list(range(12))
-    tied = summary("probe", heads("auroc", np.where(np.arange(100) < 20, 1, np.nan)))
+    tied = summary("probe", heads("auroc", np.where(np.arange(100) % 10 < 2, 1, np.nan)))
     assert "the 12 of 100 heads with the highest auroc; 8 more tie" in tied
 
 

@@ -119,10 +119,15 @@ def test_a_list_of_heads_names_its_ties():
     values = np.full((5, 4), 0.6)
     values[1:], values[0, 2] = 0.999, np.nan
     result = xr.Dataset({"x": (("layer", "head"), values)}, {"layer": range(5), "head": range(4)})
-    assert re.fullmatch(r"16 heads tied at 1.00 \(1.0, .*3.3 and 4 more\)", top_heads(result, "x"))
+
+    def listed(sign=1):
+        ends = {"x_low_fwe": result.x - 0.3, "x_high_fwe": result.x + 0.3}
+        return top_heads(result.assign(ends), "x", sign)
+
+    assert re.fullmatch(r"16 heads tied at 1.00 \[0.70, 1.30\] \(1.0, .*3.3 and 4 more\)", listed())
     result.x[4, 1] = 2
-    assert top_heads(result, "x").startswith("4.1 at 2.00; 15 heads tied")
-    assert top_heads(result, "x", -1) == "3 heads tied at 0.60 (0.0, 0.1, 0.3)"
+    assert listed().startswith("4.1 at 2.00 [1.70, 2.30]; 15 heads tied")
+    assert listed(-1) == "3 heads tied at 0.60 [0.30, 0.90] (0.0, 0.1, 0.3)"
 
 
 @pytest.mark.parametrize(("wrong", "spans"), [(0.2, False), (0.5, True), (0.8, False)])
