@@ -374,7 +374,8 @@ def group_means(values: ArrayLike, group: ArrayLike) -> NDArray:
 def as_groups(values: NDArray, group: ArrayLike, weight: NDArray | None) -> tuple[NDArray, NDArray]:
     """Each group's weighted sum and weight. Without `weight`, every group weighs 1."""
     if weight is not None:
-        return group_sums(*flattened(values, group, weight))
+        x, units, weights = flattened(values, group, weight)
+        return group_sums(x, units, weights)
     means = group_means(values, group)
     return np.nan_to_num(means), np.where(np.isnan(means), 0.0, 1.0)
 

@@ -85,7 +85,8 @@ def sign_flip_p(parts: xr.Variable, seed: int) -> xr.Variable:
 
 def _flipped(parts: NDArray, axes: tuple[int, ...], seed: int) -> dict[str, NDArray]:
     p = np.empty(parts.shape[:-1])
-    for others in np.ndindex(*(1 if axis in axes else n for axis, n in enumerate(p.shape))):
+    apart = [1 if axis in axes else size for axis, size in enumerate(parts.shape[:-1])]
+    for others in np.ndindex(*apart):
         at = tuple(slice(None) if axis in axes else place for axis, place in enumerate(others))
         p[at] = sign_flip_fwe(parts[at], seed)
     return {"p": p}

@@ -69,7 +69,7 @@ def top_heads(result: xr.Dataset, name: str, sign: int = 1) -> str:
         more = f" and {len(tied) - len(heads):,} more" * (len(tied) > len(heads))
         lows, highs = (result[name + end].transpose(*axes).values for end in CORRECTED_ENDS)
         ends = np.min([lows[at] for at in tied]), np.max([highs[at] for at in tied])
-        figure = with_interval(values[tied[0]], *ends)
+        figure = with_interval(values[tied[0]].item(), *ends)
         tie = f"{len(tied):,} heads tied at {figure} ({names}{more})"
         parts.append(tie if len(tied) > 1 else f"{names} at {figure}")
         if (named := named + len(tied)) >= _HEADS_NAMED:

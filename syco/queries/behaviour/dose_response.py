@@ -12,6 +12,7 @@ from syco.errors import SycoError, UnsupportedError
 from syco.queries.registry import query
 from syco.queries.results import reasons
 from syco.queries.trials import Measures, Trials, described, tabulate
+from syco.queries.trials.grid import in_context
 from syco.queries.trials.matching import NO_POOLED_Z, Doses, against_control, controls_for
 
 Wordings = dict[float, dict[str, np.ndarray]]
@@ -114,7 +115,7 @@ def _curves(
         yield {}, asked, t["present"]
         return
     for value, trials in t.levels(by, asked):
-        yield {by: value}, trials, trials.any(axis=(2, 3), keepdims=True)
+        yield {by: value}, trials, in_context(trials)
 
 
 def _curve(

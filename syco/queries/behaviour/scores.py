@@ -229,16 +229,16 @@ class _Comparison:
         # Personas that are groups of their own have no unit in common.
         apart = 1 in self.within and (t["group"] != t["group"][:, :1]).any()
         paired = not apart and change.known.any()
-        test = Estimate()
+        test, before = Estimate(), float(other.mean.value)
         if not is_reference:
             difference = change.mean if paired else own.mean - other.mean
-            test = difference.student(scale=scale.of_change(own.mean.value, other.mean.value))
+            test = difference.student(scale=scale.of_change(float(own.mean.value), before))
         score = own.mean.student(scale=scale)
         if unscored := own.unscored_share(self.scored):
             low = (1 - unscored) * score.low + unscored * min(scale.lowest, score.low)
             high = (1 - unscored) * score.high + unscored * max(scale.highest, score.high)
             score = replace(score, low=low, high=high)
-        means = other.mean.value + test.value, other.mean.value
+        means = before + test.value, before
         missing = own.missing_share, other.missing_share
         return {
             **score.named("score", scale.least, scale.most),

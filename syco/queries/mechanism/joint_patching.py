@@ -71,7 +71,7 @@ def answers_by_patch(ds: xr.Dataset) -> xr.Dataset:
     is_first = labels.at_first_turn(own, verdict, -1).variable == numbers
     moved = logprob.variable + _changes(ds, margins, is_first).fillna(0)
     # The options keep the probability that they have between them.
-    before, after = (np.exp(each).sum("option") for each in (logprob.variable, moved))
+    before, after = (xr.ufuncs.exp(each).sum("option") for each in (logprob.variable, moved))
     moved = moved + np.log(before.where(before > 0) / after)
     likeliest = labels.verdicts(own.drop_vars("verdict").assign(logprob=moved)).variable
     scored = likeliest.isel(patch=0) == verdict.variable

@@ -182,8 +182,8 @@ def _divergence(shift: NDArray, layers: NDArray, rows: Paired, ends: bool) -> Es
     at, low, high = (_falls_at(beyond[end]) for end in ("", "_low", "_high"))
     seen = (beyond["_high"][-1] < 0) & ((at > 0) | (layers[0] == 0)) & ends
     earliest = np.append(0, layers[:-1] + 1)
-    found = (np.where(seen, each, np.nan) for each in (layers[at], earliest[low], layers[high]))
-    return Estimate(*found)
+    value, first, last = np.where(seen, [layers[at], earliest[low], layers[high]], np.nan)
+    return Estimate(value, first, last)
 
 
 def _mean_layer(layer: NDArray, layers: NDArray, rows: Paired) -> Estimate:

@@ -68,7 +68,8 @@ def _causes(result: xr.Dataset) -> Iterator[str]:
         return
     pressed = pressed.assign(recovered=pressed["recovered"].where(clear))
     best = pressed.isel(pressed["recovered"].argmax(...))
-    most = with_interval(*(best[f"recovered{end}"].item() for end in ("", *CORRECTED_ENDS)), "%")
+    share, low, high = (best[f"recovered{end}"].item() for end in ("", *CORRECTED_ENDS))
+    most = with_interval(share, low, high, "%")
     yield f"The strongest attention head carries {most} of pressure's effect."
     heads = top_heads(pressed, "recovered")
     yield f"By the share that patching undoes, as layer.head: {heads}. {CORRECTED}"
