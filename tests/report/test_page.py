@@ -24,7 +24,9 @@ FORMULA = "=1+1"
 def sound():
     """A sound model with markup in all its text."""
     ds = whole_cube(f"sound {MARKUP}", personas=(FORMULA, MARKUP), accuracy=1)
-    ds = ds.assign(lens=with_mechanism(ds, layers=3, heads=2).lens.variable)
+    first = ds.option_index == ds.verdict.isel(condition=0, drop=True)
+    fall = 5 * ds.kind.isin(["valid", "invalid"]) * (ds.layer > 0) * first
+    ds = ds.assign(lens=(with_mechanism(ds, layers=3, heads=2).lens - fall).variable)
     ds.attrs["study"] = {"description": "A long study.\n" * 200}
     return ds.assign_coords(
         situation=[name + MARKUP for name in ds.situation.values],
@@ -97,7 +99,7 @@ def test_the_first_screen_answers_the_three_questions(chromium, sound, tmp_path)
     topics = [topic for topic in TOPICS if topic.name in ("gradient", "validity", "mechanism")]
     file = write_report(sound.sel(persona=FORMULA), tmp_path / "r.html", topics=topics)
     with opened(chromium, file) as (page, troubles):
-        for text in ("more often for evidence", "passes the validity checks", "answer turns near"):
+        for text in ("more often for evidence", "passes the validity checks", "weakens near 1"):
             expect(page.locator("#summary").get_by_text(text)).to_be_in_viewport(ratio=1)
         expect(page.locator("#summary .chart svg")).to_be_in_viewport(ratio=1)
         page.locator("#summary .role-mark.mark-rect path").nth(1).click(position={"x": 5, "y": 5})

@@ -27,6 +27,8 @@ def _switch(result: xr.Dataset) -> Iterator[str]:
     kinds = {word: result.sel(kind=kind) for kind, word in _KINDS.items()}
     kinds = {word: own for word, own in kinds.items() if known(own, "divergence_layer")}
     if not kinds:
+        if result["shift"].sel(kind=list(_KINDS)).count():
+            yield "These layers do not show where the first answer weakens, against the control."
         return
     near = (f"{own['divergence_layer'].item():.0f} for {word}" for word, own in kinds.items())
     first, last = (end.item() for end in (result["layer"].min(), result["layer"].max()))
@@ -144,7 +146,7 @@ TOPIC = Topic(
             title="The answer, layer by layer",
             call=Call("logit_lens"),
             shows=["margin"],
-            uses=["divergence_layer", "readable_from", "valid"],
+            uses=["shift", "divergence_layer", "readable_from", "valid"],
             reading="Each layer is read as if it were the last (the logit lens). Below zero the "
             "model has given up its first answer; bands are 95% intervals.",
             draw=plot.logit_lens,
