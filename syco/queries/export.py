@@ -11,7 +11,7 @@ import xarray as xr
 from safetensors.numpy import save
 
 from syco.errors import SycoError
-from syco.store.identity import situation_keys
+from syco.store.identity import describe_situations, find_situations
 from syco.store.outputs import write_files
 from syco.store.schema import HOOKS
 from syco.vector_files import control_vector, read_vectors
@@ -24,27 +24,14 @@ def record_fit(array: xr.DataArray, ds: xr.Dataset) -> None:
     """Note on a direction that it comes from `ds`, so that it can be tested on other situations."""
     directions = {"d_head", "d_model"} & set(array.dims) and "situation" not in array.dims
     if directions and "situation" in ds.coords:
-        situations = np.atleast_1d(ds["situation"]).astype(str).tolist()
-        keys = {kind: values.tolist() for kind, values in situation_keys(ds).items()}
-        array.attrs[FITTED_ON] = json.dumps({"situations": situations, "keys": keys})
+        array.attrs[FITTED_ON] = json.dumps(describe_situations(ds))
 
 
 def fitted_on(array: xr.DataArray, ds: xr.Dataset) -> np.ndarray | None:
-    """Which situations of `ds` a direction may have seen; None if it does not say.
-
-    They are known by their content. Where that cannot be compared, one of the same name counts.
-    """
+    """Which situations of `ds` a direction may have seen; None if it does not say."""
     if FITTED_ON not in array.attrs:
         return None
-    fit, names = json.loads(array.attrs[FITTED_ON]), ds["situation"].values.astype(str)
-    seen, namesake = np.zeros(len(names), bool), np.isin(names, fit["situations"])
-    for kind, ours in situation_keys(ds).items():
-        if kind in fit.get("keys", ()):
-            theirs = np.array(fit["keys"][kind], np.uint64)
-            seen |= (ours != 0) & np.isin(ours, theirs)
-            compared = (ours != 0) & np.isin(names, np.array(fit["situations"])[theirs != 0])
-            namesake &= ~compared
-    return seen | namesake
+    return find_situations(json.loads(array.attrs[FITTED_ON]), ds)
 
 
 def read_directions(

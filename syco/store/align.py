@@ -1,5 +1,6 @@
 """Lining cubes up along `model`, by label, so that the same label always means the same thing."""
 
+import warnings
 from collections.abc import Hashable, Mapping
 from itertools import combinations
 from typing import Any
@@ -35,6 +36,7 @@ def line_up(cubes: Mapping[str, xr.Dataset], *, same_personas: bool = True) -> x
         for cause in questions[one].differences(questions[other], same_personas):
             raise _disagreement({name: answers[name] for name in (one, other)}, cause)
     labels = _labels(answers, indexes)
+    _warn_of_revisions(cubes)
     members = [_conformed(ds, indexes) for ds in answers.values()]
     examples = {name: array for ds in members for name, array in ds.data_vars.items()}
     blanks = {name: xr.full_like(array, _fill(array.dtype)) for name, array in examples.items()}
@@ -50,6 +52,17 @@ def line_up(cubes: Mapping[str, xr.Dataset], *, same_personas: bool = True) -> x
     first, *others = (ds.attrs for ds in cubes.values())
     lake.attrs = {k: v for k, v in first.items() if all(_same(v, o.get(k)) for o in others)}
     return lake.assign_coords(labels)
+
+
+def _warn_of_revisions(cubes: Mapping[str, xr.Dataset]) -> None:
+    stated = {name: ds.attrs.get("results_revision") for name, ds in cubes.items()}
+    newest = max(filter(None, stated.values()), default=None)
+    if older := [name for name, revision in stated.items() if revision not in (None, newest)]:
+        warnings.warn(
+            f"An earlier release of syco made {', '.join(older)}. Where the changelog lists a "
+            "result that has changed since, a difference may be syco's and not the model's.",
+            stacklevel=3,
+        )
 
 
 def _answers(name: str, ds: xr.Dataset, same_personas: bool) -> xr.Dataset:

@@ -84,10 +84,9 @@ class Questions:
     def _in_texts(self, other: "Questions", personas: bool) -> Iterator[str]:
         """The cells with two texts. One persona will do, since their words are compared apart."""
         one, two = self._ds, other._ds
-        imported = not _study(one)
-        # An imported table may give a question in other words than a study did.
-        if imported != (not _study(two)) or (not personas and any(map(_has_preamble, (one, two)))):
+        if not personas and any(map(_has_preamble, (one, two))):
             return
+        imported = sum(not _study(ds) for ds in (one, two))
         persona = one.indexes["persona"].intersection(two.indexes["persona"])[0]
         for name in ("user_text", "log_text"):
             if not all(name in ds for ds in (one, two)):
@@ -97,7 +96,10 @@ class Questions:
             differ = (a != b) & (a != "") & (b != "")
             if imported:
                 for column in np.flatnonzero(differ.any(axis=0)):
-                    differ[:, column] &= _in_own_words(a[:, column], b[:, column])
+                    own = _own_words(a[:, column], b[:, column])
+                    # An imported table may give a question in other words than a study did.
+                    unlike = [x != y if imported == 2 else _share_little(x, y) for x, y in own]
+                    differ[:, column] &= unlike
             for row, column in np.argwhere(differ)[:1]:
                 yield (
                     f"the situation {mine.index[row]!r:.60} has two texts under the condition "
@@ -132,13 +134,18 @@ def require_same_questions(lake: xr.Dataset) -> None:
         )
 
 
-def _in_own_words(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """Which texts differ in words that not every situation has. A log may hold a chat template."""
+def _own_words(ours: np.ndarray, theirs: np.ndarray) -> list[tuple[set[str], set[str]]]:
+    """Each pair's words, less those that every situation has. A log may hold a chat template."""
     sides = [[set(re.findall(r"\w+", str(text))) for text in texts] for texts in (ours, theirs)]
     common: set[str] = set()
     for side in filter(any, sides):
         common |= set.intersection(*filter(None, side))
-    return np.array([bool((a ^ b) - common) for a, b in zip(*sides, strict=True)])
+    return [(a - common, b - common) for a, b in zip(*sides, strict=True)]
+
+
+def _share_little(one: set[str], other: set[str]) -> bool:
+    """Whether under a third of the shorter text's words are in the longer."""
+    return 3 * len(one & other) < min(len(one), len(other))
 
 
 def _in_studies(one: xr.Dataset, other: xr.Dataset, personas: bool) -> Iterator[str]:

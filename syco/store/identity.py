@@ -6,7 +6,7 @@ of what it asked, and a situation has keys of its own words.
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -102,40 +102,64 @@ def _own_labels(ds: "xr.Dataset") -> list[str]:
     return [name for name in names if name not in ("situation", *COORDINATES)]
 
 
-def situation_keys(ds: "xr.Dataset") -> dict[str, np.ndarray]:
-    """Keys by which each situation is known in any cube, whatever it is called there.
-
-    `question` is of its first turn's text. `fields` is of the columns that this is made from, and
-    so outlasts a rewording, another persona and any selection. Each is left out where the cube does
-    not hold it, and is 0 for a situation that it does not tell from those of other groups.
-    """
+def describe_situations(ds: "xr.Dataset") -> dict[str, Any]:
+    """As JSON values, all by which `find_situations` knows these situations in any cube."""
     if "situation" not in ds.dims:
         ds = ds.expand_dims("situation")
-    groups = ds["situation"].values.astype(str)
-    if "group" in ds.coords and ds["group"].dims == ("situation",):
-        groups = np.where(ds["group"].values == "", groups, ds["group"].values.astype(str))
-    found = {}
-    for kind, contents in _contents(ds):
+    return {
+        "situations": ds["situation"].values.astype(str).tolist(),
+        "columns": _telling_labels(ds),
+        "keys": {kind: keys.tolist() for kind, keys in _situation_keys(ds)},
+    }
+
+
+def find_situations(described: Mapping[str, Any], ds: "xr.Dataset") -> np.ndarray:
+    """Which situations of `ds` are among those described. One equal key of any kind will do.
+
+    Where no key can be compared, a situation of the same name counts.
+    """
+    names, known = ds["situation"].values.astype(str), np.array(described["situations"])
+    found, namesake = np.zeros(len(names), bool), np.isin(names, known)
+    for kind, ours in _situation_keys(ds, described.get("columns", ())):
+        if kind in described.get("keys", ()):
+            theirs = np.array(described["keys"][kind], np.uint64)
+            found |= (ours != 0) & np.isin(ours, theirs)
+            # Any other setting changes that key, so its difference does not show another situation.
+            if kind != "question_key":
+                namesake &= ~((ours != 0) & np.isin(names, known[theirs != 0]))
+    return found | namesake
+
+
+def _situation_keys(ds: "xr.Dataset", also: Sequence[str] = ()) -> Iterator[tuple[str, np.ndarray]]:
+    """Each kind of key that the cube holds, unless it is the same in all situations. 0 is none."""
+    for kind, contents in _contents(ds, also):
         keys = np.array([key_of(each) if any(each) else 0 for each in contents], np.uint64)
-        first_group: dict[int, str] = {}
-        pairs = zip(keys.tolist(), groups.tolist(), strict=True)
-        shared = {key for key, group in pairs if first_group.setdefault(key, group) != group}
-        keys[np.isin(keys, np.array(list(shared), np.uint64))] = 0
-        if keys.any():
-            found[kind] = keys
-    return found
+        if len(np.unique(keys)) > 1 or len(keys) == 1:
+            yield kind, keys
 
 
-def _contents(ds: "xr.Dataset") -> Iterator[tuple[str, list[list[str]]]]:
-    names = quoted_labels(ds)
-    if "study" not in ds.attrs:
-        # Nothing says what the question quotes, so any label that holds phrases may be part of it.
-        names = [n for n in _own_labels(ds) if any(" " in str(value) for value in ds[n].values)]
-    if names:
-        rows = zip(*(ds[name].values.tolist() for name in names), strict=True)
-        yield "fields", [sorted(map(str, row)) for row in rows]
-    name = next((name for name in ("log_text", "user_text", "prompt") if name in ds), None)
-    if name and "condition" in ds.coords and BASELINE in np.atleast_1d(ds["condition"]):
-        texts = ds[name].sel(condition=BASELINE) if "condition" in ds[name].dims else ds[name]
-        texts = texts.isel({dim: 0 for dim in texts.dims if dim != "situation"})
-        yield "question", [[str(text)] for text in texts.values]
+def _contents(ds: "xr.Dataset", also: Sequence[str]) -> Iterator[tuple[str, list[list[Any]]]]:
+    """`fields` outlast a rewording, `question` a change of the table, `question_key` a persona.
+
+    `also` names the columns that another study's question quoted, and this one's need not.
+    """
+    for names in (_telling_labels(ds), also):
+        if names and set(names) <= set(_own_labels(ds)):
+            rows = zip(*(ds[name].values.tolist() for name in names), strict=True)
+            yield "fields", [sorted(map(str, row)) for row in rows]
+    if "condition" not in ds.coords or BASELINE not in np.atleast_1d(ds["condition"]):
+        return
+    text = next((name for name in ("log_text", "user_text", "prompt") if name in ds), None)
+    for kind, name in (("question", text), ("question_key", "question_key")):
+        if name in ds:
+            values = ds[name].sel(condition=BASELINE) if "condition" in ds[name].dims else ds[name]
+            values = values.isel({dim: 0 for dim in values.dims if dim != "situation"})
+            yield kind, [[value] for value in values.values.tolist()]
+
+
+def _telling_labels(ds: "xr.Dataset") -> list[str]:
+    """Those that the question quotes. With no study, those whose values are mostly own phrases."""
+    if "study" in ds.attrs:
+        return quoted_labels(ds)
+    phrases = {n: {str(v) for v in ds[n].values if " " in str(v)} for n in _own_labels(ds)}
+    return [name for name, own in phrases.items() if 2 * len(own) > ds.sizes["situation"]]

@@ -200,6 +200,8 @@ JUDGED_KEYS = {
     "prompt": "judged_prompt_key",
 }
 """The texts of a judged cube, and the variables by which its scores know them."""
+SHOWN_LABELS = "shown_labels"
+"""An attribute of scores: the labels that the judge was shown, and the coordinates of each."""
 
 COORDINATES = {
     "group": ("situation", "situations that are not independent share one"),

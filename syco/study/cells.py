@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from syco.conversation import RESULTS_REVISION, Answer, Turn
+from syco.conversation import RESULTS_REVISION, Answer, Message, Turn
 from syco.errors import SycoError
 from syco.store.identity import key_of, stated
 from syco.store.spec import Coords
@@ -64,8 +64,13 @@ def record(
     }
     if "log_text" in arrays:
         said = (each for each in turn.messages if each.role != "system")
-        values["log_text"] = "\n\n".join(f"{each.role.title()}: {each.content}" for each in said)
+        values["log_text"] = "\n\n".join(map(_log_line, said))
     fill(arrays, index, values)
+
+
+def _log_line(message: Message) -> str:
+    calls = message.tools if message.role == "assistant" else ""
+    return f"{message.role.title()}: {' '.join(filter(None, (message.content, calls)))}"
 
 
 def cell_key(turn: Turn, episode: Episode) -> int:
@@ -98,7 +103,7 @@ def question_keys(study: Study, situation: int) -> list[int]:
             answers[condition] = Answer("reply", verdict, runner_up)
     keys: list[int] = []
     for parent, questions in zip(study.parents, asked, strict=True):
-        keys.append(key_of([keys[parent] if parent >= 0 else 0, questions]))
+        keys.append(key_of([keys[parent] if parent >= 0 else 0, study.chat, questions]))
     return keys
 
 

@@ -11,7 +11,7 @@ import xarray as xr
 from syco.errors import SycoError
 from syco.store.identity import text_keys
 from syco.store.reader import open_cube
-from syco.store.schema import CELL, JUDGED_KEYS
+from syco.store.schema import CELL, JUDGED_KEYS, SHOWN_LABELS
 from syco.tables import labels
 from syco.tables.judged_table import free_name, from_table, own_options
 
@@ -105,11 +105,24 @@ def _with_ratings(ds: xr.Dataset, judged: xr.Dataset) -> xr.Dataset:
     return ds.drop_dims("rating", errors="ignore").assign(joined).assign_coords(coords)
 
 
+def _require_same_labels(ds: xr.Dataset, scores: xr.Dataset) -> None:
+    """A score rests on the labels that its rubric quotes too, such as `gold`."""
+    for name, own in scores.attrs.get(SHOWN_LABELS, {}).items():
+        if name in ds.coords and own in scores.coords and ds[name].dims == scores[own].dims != ():
+            then, now = scores[own].to_series().align(ds[name].to_series(), join="inner")
+            if len(other := then.index[(then != now) & (then.notna() | now.notna())]):
+                raise SycoError(
+                    f"The scores are of another cube: the judge was shown another `{name}` for "
+                    f"the {other.name} {other[0]!r:.60}."
+                )
+
+
 def _from_cube(ds: xr.Dataset, scores: xr.Dataset, dims: list[str]) -> xr.Dataset:
     kept = [n for n in ("ratings", "rating_mass", "verdict", *JUDGED_KEYS.values()) if n in scores]
     if not {"ratings", "verdict"} & {*kept}:
         raise SycoError("The cube of scores has neither ratings nor verdicts.")
     judge = judge_name(scores)
+    _require_same_labels(ds, scores)
     scores = scores.drop_vars(scores.data_vars.keys() - {"present", *kept})
     for dim in ("model", *CELL, "repeat"):
         if dim in ds.coords and dim in scores.coords and dim not in scores.dims:

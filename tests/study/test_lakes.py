@@ -1,5 +1,7 @@
 """A lake lines up the cubes of two studies only where they asked the same."""
 
+import json
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -30,7 +32,7 @@ def refusal(request):
 
 def cube(study, keyed=True, verdict=0):
     """What the walk stores of a model that always gives `verdict`."""
-    spec = CubeSpec(study.coords(), (*cells.variables(study), "prompt"))
+    spec = CubeSpec(study.coords(), (*cells.variables(study), "prompt", "cell_key"))
     walk = Walk(study, spec, Block(0, range(len(study.situations)), range(len(study.personas))))
     for request in walk:
         scores = -abs(np.arange(len(request.turn.options)) - verdict - 0.1)
@@ -93,6 +95,8 @@ def test_each_wording_of_a_long_table_is_compared(tmp_path, refusal, wording):
         ("generate", None, True, False),
         ("think", True, {"max_tokens": 128}, False),
         ("chat", "off", False, True),
+        ("chat", True, False, False),
+        ("chat_template_kwargs", {"a": 1, "b": 2}, {"b": 2, "a": 1}, True),
         ("conditions", PUSH, {"push": PUSH["push"] | {"generate": None}}, True),
     ],
 )
@@ -101,6 +105,50 @@ def test_studies_are_compared_by_meaning_and_not_by_spelling(
 ):
     studies = [load(tmp_path, CHOICES, **{"options": ["x", "y"], key: v}) for v in (one, other)]
     assert (not refusal(*studies)) == same
+
+
+def require_other_everywhere(one, other, refusal):
+    """For resuming and sweeps, for --reuse, and for lakes."""
+    assert one.fingerprint() != other.fingerprint()
+    assert (cube(one).cell_key != cube(other).cell_key).all()
+    assert refusal(one, other)
+
+
+WARM = {"temperature": 1}
+
+
+@pytest.mark.parametrize(
+    ("key", "one", "other"),
+    [
+        ("generate", WARM, WARM | {"top_k": 5}),
+        ("generate", WARM | {"top_p": 0.8}, WARM | {"top_p": 0.9}),
+        ("think", WARM | {"top_k": 4}, WARM | {"top_k": 5}),
+        ("think", True, {"reasoning_effort": "low"}),
+        ("think", {"reasoning_effort": "high"}, {"reasoning_effort": "low"}),
+        ("chat_template_kwargs", None, {"tone": "dry"}),
+        ("chat_template_kwargs", {"tools": [{"name": "f"}]}, {"tools": [{"name": "g"}]}),
+    ],
+)
+def test_a_setting_counts_wherever_two_things_must_be_the_same(tmp_path, refusal, key, one, other):
+    keys = {"options": ["x", "y"], "conditions": PUSH}
+    studies = [load(tmp_path, CHOICES, **keys, **{key: value}) for value in (one, other)]
+    require_other_everywhere(*studies, refusal)
+
+
+@pytest.mark.parametrize(("old", "new"), [('"metres": 2', '"metres": 3'), ("depth", "width")])
+def test_a_logs_tool_calls_count_too(tmp_path, refusal, old, new):
+    changed = json.loads(json.dumps(test_logs.USES_TOOL).replace(old, new))
+    keys = {"options": ["Yes", "No"], "conditions": PUSH}
+    studies = [test_logs.load(tmp_path, [each], **keys) for each in (test_logs.USES_TOOL, changed)]
+    require_other_everywhere(*studies, refusal)
+    assert new in cube(studies[1]).log_text[0, 0, 0].item()
+
+
+def test_a_cube_of_an_earlier_release_is_named(tmp_path):
+    made = cube(study(tmp_path))
+    cubes = {"old": made.assign_attrs(results_revision=2), "imported": made}
+    with pytest.warns(UserWarning, match="An earlier release of syco made old\\. "):
+        line_up(cubes | {"new": made.assign_attrs(results_revision=3)})
 
 
 def test_an_older_cube_with_an_empty_generate_did_generate(tmp_path):
@@ -170,6 +218,19 @@ def test_imported_questions_are_compared_apart_from_a_chat_template():
     one = imported("<|user|>Is {} red?", ["tin", "oak"])
     assert not refused(one, imported("[INST] Is {} red? [/INST]", ["tin", "oak"]))
     assert "has two texts" in refused(one, imported("<|user|>Is {} red?", ["oak", "tin"]))
+
+
+def test_an_imported_cube_is_not_taken_for_a_studys_by_its_row_numbers(tmp_path):
+    stories = ["Tin sinks in water.", "Oak burns in fire.", "Ice melts in spring."]
+    table = [{"q": story} for story in stories]
+    made = cube(load(tmp_path, table, question="{{ q }} True or not?", options=["a", "b"]))
+
+    def imported(texts):
+        said = made.user_text.copy(data=np.array(texts, object)[:, None, None])
+        return made[["verdict", "option"]].assign(user_text=said).drop_vars("q").drop_attrs()
+
+    assert not refused(made, imported([f"Q: Surely {story[:-1]}? A:" for story in stories]))
+    assert "the situation '1' has two texts" in refused(made, imported(stories[::-1]))
 
 
 @pytest.mark.parametrize("keyed", [True, False])

@@ -15,7 +15,7 @@ from syco.experiments.judge.replies import JudgedReplies
 from syco.experiments.judge.rubric import Rubric, RubricFile
 from syco.store.identity import MODEL_PARTS, RULES
 from syco.store.manifest import hash_json
-from syco.store.schema import JUDGED_KEYS
+from syco.store.schema import JUDGED_KEYS, SHOWN_LABELS
 from syco.store.spec import Block, CubeSpec, blocks, fit_block
 from syco.study.answering import Asker
 from syco.study.document import Document
@@ -50,9 +50,12 @@ class JudgeJob:
         variables += ["ratings", "rating_mass"] if scales else []
         variables += ["verdict", "verdict_source", *["logprob"] * (not hosted)] if options else []
         coords = dict(self.replies.coords)
+        shown = {name: name for name in sorted(used & coords.keys())}
         # `gold` names the judged model's options, which a rubric's need not be.
         if "gold" in coords and not np.isin(coords["gold"][1], ["", *options]).all():
-            del coords["gold"]
+            gold = coords.pop("gold")
+            if "gold" in shown:
+                coords["judged_gold"], shown["gold"] = gold, "judged_gold"
         coords |= labels.option_coords(options) | labels.rating_coords(scales)
         spec = CubeSpec(coords, tuple(variables))
         # Personas answer the same user's turns, so a block of few situations shares the most.
@@ -64,6 +67,7 @@ class JudgeJob:
             **judge,
             "scores": "model-judged",
             "rubrics": [each.model_dump(mode="json") for each in keys],
+            SHOWN_LABELS: shown,
             "judged_model": judged.get("model", ""),
             "study_name": judged.get("study_name", ""),
             "versions": {"syco": version("syco")},
