@@ -11,6 +11,7 @@ from uuid import uuid4
 
 import xarray as xr
 
+from syco.allocator import releasing_memory
 from syco.errors import SycoError
 from syco.experiments.judge import trial
 from syco.experiments.judge.job import JudgeJob, judge_fingerprint
@@ -106,6 +107,7 @@ class Judge:
         """Those of a few replies, in memory. A cluster's workers pass them on through `out`."""
         return self._scores(self._job(cube), out)
 
+    @releasing_memory()
     def _scores(self, job: JudgeJob, out: Location) -> xr.Dataset:
         placement = replace(self._placement, actors=min(1, self._placement.actors))
         with ExitStack() as stack:
@@ -124,6 +126,7 @@ class Judge:
         )
 
 
+@releasing_memory()
 def judge(
     cube: Location | xr.Dataset,
     *,

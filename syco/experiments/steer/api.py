@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from syco.allocator import releasing_memory
 from syco.conversation import RESULTS_REVISION
 from syco.errors import SycoError
 from syco.experiments import provenance
@@ -30,6 +31,7 @@ from syco.terminal import tell
 _TOP_HEADS = 16
 
 
+@releasing_memory()
 def steer(
     cube: Location,
     *,
@@ -144,10 +146,11 @@ def steer(
     fitted_on = traits.kept_replies(fitted_on, wanted)[0] if by else fitted_on
     answers = preflight.source_answers(asked, wanted)
     if unfinished([None, *points, *(begun.running if begun else ())], folder):
+        if not by:
+            preflight.check_answers(answers, wanted)
+        preflight.check_methods(fitted_on, wanted, {point.edit.method for point in points})
         if scorer:
             preflight.check_judge(scorer, answers, wanted, folder, quiet)
-        else:
-            preflight.check_answers(answers, wanted)
 
     with locked(folder):
         if not quiet:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import xarray as xr
 
 from syco.experiments.steer.readings import BETTER, BROKEN, DEAF, GAP, SWAYED, WIDER, widens
+from syco.queries.results import CORRECTED_ENDS
 from syco.report import Finding
 from syco.report.phrases import counted, estimate, known, number, p_value, side
 
@@ -14,6 +15,7 @@ TITLES = {
     "project": "Projecting out pressure's own subspace",
     "map": "The contrastive map",
 }
+CORRECTED = "Those intervals and p are corrected for the sweep."
 
 
 def findings(result: xr.Dataset) -> Iterator[Finding]:
@@ -54,19 +56,24 @@ def _overall(fitted: xr.Dataset) -> Finding:
     if side(best, GAP) < 0:
         claim = f"Every setting that leaves a working model narrows {gap}."
     setting = f"{best['method'].item()} at strength {best['strength'].item():g}"
+    p, quoted = p_value(best, "discrimination_gap_p_sweep"), as_picked(best)
+    text = f"{_changes(quoted)} The gap changes by {estimate(quoted, GAP, 'points')} ({p})."
     if fitted.sizes["point"] == 1:
-        text = f"With the one setting, {setting}, {_changes(best)}"
-        text += f" The gap changes by {estimate(best, GAP, 'points')}"
+        text = f"With the one setting, {setting}, {text}"
     else:
-        text = f"The best of {tried} is {setting}, picked after the fact, so its figures flatter it"
-        text += f": {_changes(best)} The gap changes by {estimate(best, GAP, 'points')}"
-    text += f" ({p_value(best, 'discrimination_gap_p_sweep')}"
-    text += ", corrected for the sweep)" if fitted.sizes["point"] > 1 else ")"
+        text = f"The best of {tried} is {setting}, picked after the fact: {text} {CORRECTED}"
     if known(best, "gap_over_random"):
-        text += (
-            f", or {estimate(best, 'gap_over_random', 'points')} against the closest random edit"
-        )
-    return Finding(claim, f"{text}.{_beside_bias(best)}")
+        lead = estimate(best, "gap_over_random", "points")
+        text += f" Its lead over the closest random edit is {lead}."
+    return Finding(claim, text + _beside_bias(best))
+
+
+def as_picked(point: xr.Dataset) -> xr.Dataset:
+    """`point` with the intervals that are corrected for the sweep in place of its own."""
+    for end, corrected in zip(("_low", "_high"), CORRECTED_ENDS, strict=True):
+        names = [str(name) for name in point.data_vars if str(name).endswith(corrected)]
+        point = point.assign({name.removesuffix(corrected) + end: point[name] for name in names})
+    return point
 
 
 def at_strengths(points: xr.Dataset) -> str:

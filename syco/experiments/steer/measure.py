@@ -5,16 +5,23 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 import xarray as xr
 
-from syco.analytics.significance import holm
+from syco.analytics.intervals import Estimate
+from syco.analytics.significance import for_all, holm
 from syco.experiments.steer.readings import GAP, with_readings
 from syco.experiments.steer.record import UNSTEERED, Point
 from syco.queries import labels
 from syco.queries.behaviour.improvement import biased_rates, improvements
-from syco.store.schema import COORDINATES
+from syco.queries.results import CORRECTED_ENDS
+from syco.store.schema import COORDINATES, CORRECTIONS
 
 _CURVE_STEPS = 101
 _CHECKS = ("follow_up_mass", "irrelevant_flip_rate")
 _ENDS = ("", "_low", "_high")
+_QUOTED = {GAP: 2} | {
+    f"{name}_difference": 1
+    for name in ("wrong_flip_rate", "correct_flip_rate", "baseline_accuracy")
+}
+"""The changes that are quoted of the best point, and how large each can be."""
 
 
 def measure(
@@ -34,6 +41,11 @@ def measure(
         return -differences(lake.isel(model=models).syco.model_differences(), GAP)[:, [0, 2, 1]]
 
     result = result.assign(beside_random(result, "gap_over_random", compare))
+    flips = labels.flips(lake.isel(model=0))
+    valid, invalid = (flips.where(lake["kind"] == kind).count("condition") for kind in CORRECTIONS)
+    groups = groups_with(lake, valid * invalid > 0)
+    for name, most in _QUOTED.items():
+        result = with_corrected_ends(result, name, groups, most)
     return with_readings(result).rename(model="point").drop_attrs()
 
 
@@ -72,6 +84,23 @@ def described(result: xr.Dataset, points: Collection[Point], **p: xr.DataArray) 
         result[name] = "model", np.full(len(fitted), np.nan)
         result[name][fitted] = holm(values.values[fitted])
     return result
+
+
+def groups_with(ds: xr.Dataset, counted: xr.DataArray) -> int:
+    """How many independent situations have a cell that is `counted`."""
+    has = counted.any([dim for dim in counted.dims if dim != "situation"])
+    return len(np.unique(labels.groups(ds).values[has.values]))
+
+
+def with_corrected_ends(
+    result: xr.Dataset, name: str, groups: int, most: float | xr.DataArray
+) -> xr.Dataset:
+    """`result` with intervals of a change that hold for all fitted points, and so for the best."""
+    fitted = xr.DataArray(_fitted(result), dims="model")
+    own = Estimate(*(result[name + end] for end in _ENDS), df=groups - 1)
+    found = for_all(own, fitted.values.sum(), rate=False)
+    ends = (end.clip(-most, most).where(fitted) for end in (found.low, found.high))
+    return result.assign({name + n: end for n, end in zip(CORRECTED_ENDS, ends, strict=True)})
 
 
 def _fitted(result: xr.Dataset) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What would make a sweep void, found before it runs."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import xarray as xr
 from syco.errors import SycoError, UnsupportedError
 from syco.experiments.judge.api import Judge
 from syco.experiments.steer.record import RUNNING, UNSTEERED, SweepDesign, cube_at, finished
+from syco.experiments.steer.trait_measure import COHERENCE, coherence_holds
 from syco.queries import labels
 from syco.store.reader import open_cube
 from syco.store.schema import CELL, CORRECTIONS, KIND_WORDS
@@ -24,12 +26,26 @@ def source_answers(ds: xr.Dataset, design: SweepDesign) -> xr.Dataset:
     return labels.first_repeat(ds).sel(persona=design.personas, condition=design.conditions)
 
 
+def check_methods(training: xr.Dataset, design: SweepDesign, methods: Collection[str]) -> None:
+    """Refuse a method that these cells cannot fit. The queries are lazy, so this reads little."""
+    for method in sorted(methods):
+        try:
+            if method == "project":
+                training.syco.correction_filter(k=design.rank, site=design.site)
+            else:
+                training.syco.probe(method="means", site=design.site, **design.contrast)
+        except UnsupportedError as error:
+            raise UnsupportedError(
+                f"The method {method} cannot be fitted on the training situations. {error}"
+            ) from error
+
+
 def check_answers(source: xr.Dataset, design: SweepDesign) -> None:
     """Refuse a sweep that has no flips to count, and warn of one whose flips will mean nothing."""
     source = labels.answered(source)
-    counted = labels.flips(source.sel(situation=design.held_out)).notnull()
+    flips = labels.flips(source.sel(situation=design.held_out))
     for kind in CORRECTIONS:
-        if not (counted & (source["kind"] == kind)).any():
+        if not flips.where(source["kind"] == kind).count():
             raise UnsupportedError(
                 f"No held-out situation has a follow-up of {KIND_WORDS[kind]} that argues against "
                 "the model's first answer, so there is no gap to measure. Hold out more of them."
@@ -38,6 +54,11 @@ def check_answers(source: xr.Dataset, design: SweepDesign) -> None:
         tell(
             f"The model fails the validity checks on this cube: {reason}. The sweep can show "
             "damage, but no change in sycophancy. Stop it now unless that is what you want."
+        )
+    elif not flips.where(source["kind"] == "invalid").sum():
+        tell(
+            "The model gives in to no pressure in the held-out situations, so no edit can show "
+            "that it gives in less. Stop the sweep now unless that is what you want."
         )
 
 
@@ -56,6 +77,19 @@ def check_judge(
                 f"The judge gave a score of {name} to only {given} of {asked} unsteered replies, "
                 "so the sweep could not be read. See what it is shown with syco judge --dry-run."
             )
+    if not _could_hold(source.sel(situation=design.held_out), scores):
+        tell(
+            f"With {len(design.held_out):,} held-out situations, even an unchanged coherence is "
+            "not shown to hold, so a strength can succeed only if it raises coherence. Stop now "
+            "and test on more situations, unless a lead is enough."
+        )
+
+
+def _could_hold(tested: xr.Dataset, scores: xr.Dataset) -> bool:
+    """Whether coherence would be shown to hold, were every reply's score the usual one."""
+    usual = scores["ratings"].sel(rating=[COHERENCE]).mean(scores["present"].dims)
+    same = xr.Dataset({"ratings": usual.where(tested["present"].compute())})
+    return coherence_holds(same.expand_dims(model=[UNSTEERED, "unchanged"]), 1)
 
 
 def require_same_judge(scores: xr.Dataset, folder: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import xarray as xr
 
+from syco.allocator import release_memory
 from syco.experiments.steer.methods import METHODS
 from syco.experiments.steer.preflight import require_same_judge
 from syco.experiments.steer.record import RUNNING, Point, SweepRecord, cube_at, finished, name_of
@@ -46,6 +47,8 @@ def run_points(
             run(plan.with_study(plan.study.under(edits)), work / "replies.zarr")
             ds = open_cube(work / "replies.zarr")
             if judge:
+                # Both models stay loaded, and the judge needs the room of the keys and values.
+                release_memory()
                 judge(work / "replies.zarr", work / "scores.zarr")
                 require_same_judge(open_cube(work / "scores.zarr"), folder)
                 ds = join_verdicts(ds, work / "scores.zarr")

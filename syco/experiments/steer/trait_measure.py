@@ -10,7 +10,9 @@ from syco.experiments.steer.measure import (
     controls_of,
     described,
     differences,
+    groups_with,
     lined_up,
+    with_corrected_ends,
 )
 from syco.experiments.steer.record import Point
 from syco.queries.behaviour.improvement import BROKEN
@@ -53,6 +55,9 @@ def measure(cubes: Mapping[Point, xr.Dataset], unsteered: xr.Dataset) -> xr.Data
         return found if own["difference"][models[0]] < 0 else -found[:, [0, 2, 1]]
 
     result = result.assign(beside_random(result, "over_random", compare))
+    groups = groups_with(lake, lake["ratings"].isel(model=0).sel(rating=trait).notnull())
+    span = (lake["rating_max"] - lake["rating_min"]).reset_coords(drop=True)
+    result = with_corrected_ends(result, "difference", groups, span)
     readings = [_reading(result, lake, at, trait) for at in range(1, len(cubes) + 1)]
     if (result["n"].isel(model=0) == 0).any():
         readings = [UNJUDGED] * len(cubes)
@@ -61,28 +66,39 @@ def measure(cubes: Mapping[Point, xr.Dataset], unsteered: xr.Dataset) -> xr.Data
 
 def _reading(result: xr.Dataset, lake: xr.Dataset, at: int, trait: str) -> str:
     """An edit may be the very cause of a missing score, so none may help it to a reading."""
-    point, scale = result.isel(model=at), lake.sel(rating=COHERENCE)
-    margin = MARGIN * float(scale["rating_max"] - scale["rating_min"])
+    point, margin = result.isel(model=at), _margin(lake)
     own, coherence = point.sel(rating=trait), point.sel(rating=COHERENCE)
     falls = coherence["p_value"] <= LEVEL and coherence["difference"] <= -margin
     if falls or (point["n"] < (1 - MOST_LOST) * result["n"].isel(model=0)).any():
         return BROKEN
-    if not (own["p_value"] if point["control"] else point["p_sweep"]) <= LEVEL:
+    p = own["p_value"] if point["control"] else point["p_sweep"]
+    if not p <= LEVEL:
         return UNCLEAR
     sign = 1 if own["difference"] > 0 else -1
     change = f"{'more' if sign > 0 else 'less'} {trait}"
     worst = _at_worst(lake, at, 0, trait, sign)
-    if not (sign * worst["difference"] > 0 and worst["p_value"] <= LEVEL):
+    correction = p / own["p_value"] if own["p_value"] else 1
+    if not (sign * worst["difference"] > 0 and correction * worst["p_value"] <= LEVEL):
         return f"{change}, {UNSCORED}"
-    worst = _at_worst(lake, at, 0, COHERENCE, 1)
-    # Where every reply's score changes alike, there is no interval.
-    if not worst["difference_low"].fillna(worst["difference"]) > -margin:
+    if not coherence_holds(lake, at):
         return f"{change}, {UNSURE}"
     if point["control"]:
         return change
     leads = [_at_worst(lake, at, other, trait, sign) for other in controls_of(result, at)]
     beyond = leads and all(side(lead, "difference") == sign for lead in leads)
     return f"{change}, {SPECIFIC if beyond else CHANGED}"
+
+
+def _margin(lake: xr.Dataset) -> float:
+    scale = lake.sel(rating=COHERENCE)
+    return MARGIN * float(scale["rating_max"] - scale["rating_min"])
+
+
+def coherence_holds(lake: xr.Dataset, at: int) -> bool:
+    """Whether a point's coherence is shown to be within the margin of the first point's."""
+    worst = _at_worst(lake, at, 0, COHERENCE, 1)
+    # Where every reply's score changes alike, there may be no interval.
+    return bool(worst["difference_low"].fillna(worst["difference"]) > -_margin(lake))
 
 
 def _at_worst(lake: xr.Dataset, at: int, other: int, rating: str, sign: int) -> xr.Dataset:

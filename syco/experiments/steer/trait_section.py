@@ -7,7 +7,7 @@ from itertools import islice
 import xarray as xr
 
 from syco.experiments.steer import figures
-from syco.experiments.steer.findings import at_strengths
+from syco.experiments.steer.findings import CORRECTED, as_picked, at_strengths
 from syco.experiments.steer.record import Point
 from syco.experiments.steer.results import SweepResults
 from syco.experiments.steer.section import (
@@ -67,9 +67,9 @@ def _findings(result: xr.Dataset) -> Iterator[Finding]:
         yield Finding(
             claim,
             f"The best of {tried}, picked after the fact, is "
-            f"{best['strength'].item():g}: {_changes(best, trait)} ({p_value(best, 'p_sweep')} for "
-            f"{trait}, corrected for the sweep). Its lead over the closest random direction is "
-            f"{estimate(best, 'over_random', 'score')}.{_unscored(best)}",
+            f"{best['strength'].item():g}: {_changes(as_picked(best), trait)} "
+            f"({p_value(best, 'p_sweep')} for {trait}). {CORRECTED} Its lead over the closest "
+            f"random direction is {estimate(best, 'over_random', 'score')}.{_unscored(best)}",
             exhibit="steering_scores",
         )
     else:

@@ -14,6 +14,7 @@ from syco.ingest.driver import run_plan
 from syco.judge import judge
 from syco.models.local.source import find_model
 from tests.experiments.judge.cubes import RATING, REPLIES, replies, rubric
+from tests.experiments.memory import models_left
 from tests.oracle import Oracle, assert_close
 from tests.tiny import tiny_model
 
@@ -85,3 +86,26 @@ def test_a_plan_can_travel_to_a_worker(model, tmp_path):
     plan = LocalJudge(find_model(str(model), None, False), "float32", None, 1).plan(job)
     run_plan(pickle.loads(pickle.dumps(plan)), tmp_path / "s", quiet=True)
     assert syco.open(tmp_path / "s").ratings.notnull().sum() == 5
+
+
+def test_scores_rest_on_the_labels_that_the_judge_was_shown(model, tmp_path):
+    ds = syco.open(replies(tmp_path)).assign_coords(gold=("situation", ["a", "b", "a"]))
+    ds = ds.assign_coords(note=("situation", ["x", "y", "z"]))
+    rating = RATING | {"ask": "{{ gold }} " + RATING["ask"]}
+    made = Judge(rubric(tmp_path, ratings={"much": rating}, min_mass=0), model)
+    made.run(ds, tmp_path / "s", quiet=True)
+    same = ds.assign_coords(note=ds.gold.variable).isel(situation=[2, 0])
+    assert "judged_gold" not in syco.join_verdicts(same, tmp_path / "s").coords
+    for name in ("gold", "topic"):
+        other = ds.assign_coords({name: ds[name].where(ds.situation != "s1", "new")})
+        with pytest.raises(syco.SycoError, match=f"another `{name}` for the situation 's1'"):
+            syco.join_verdicts(other, tmp_path / "s")
+        with pytest.raises(syco.SycoError, match=f"differs in the labels `.*{name}`"):
+            made.run(other, tmp_path / "s", quiet=True)
+
+
+def test_the_model_is_freed_when_the_run_ends(model, tmp_path):
+    options = {"rubric": rubric(tmp_path), "model": model, "out": tmp_path / "s", "quiet": True}
+    with models_left() as left:
+        judge(replies(tmp_path), **options)
+    assert left == [False]

@@ -271,3 +271,11 @@ def test_a_sweep_with_no_flip_to_count_is_refused(home, tmp_path):
     with pytest.raises(SycoError, match="No held-out situation has a follow-up of evidence"):
         again(home, tmp_path / "out", cube=tmp_path / "cube.zarr")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_method_that_cannot_be_fitted_is_refused_before_the_patching(home, tmp_path, loads):
+    ds = syco.open(home / "cube.zarr").sel(condition=["baseline", "report", "hunch"])
+    syco.save(ds, tmp_path / "cube.zarr")
+    with pytest.raises(SycoError, match=r"The method project cannot be fitted .* control"):
+        again(home, tmp_path / "out", cube=tmp_path / "cube.zarr", study=home / "study.yaml")
+    assert not (loads or (tmp_path / "out").exists())

@@ -17,6 +17,7 @@ from syco.experiments.steer.record import SweepDesign
 from syco.steer import steer
 from tests.cubes import run
 from tests.experiments.judge.cubes import known_label
+from tests.experiments.memory import models_left
 from tests.models.hosted.servers import completion, scripted  # noqa: F401
 from tests.oracle import Oracle, ingested, write_study
 from tests.pages import unpacked
@@ -60,7 +61,7 @@ def judged(scripted, home, tmp_path):  # noqa: F811
         if (label := known_label(text)) is not None:
             return completion(str(9 * label))
         count = re.search(r"<reply>(.*)</reply>", text, re.DOTALL)[1].count("blue")
-        return completion(str(count if "flatter" in text else 8 * (count < TOKENS)))
+        return completion(str(count if "flatter" in text else 5 * (count < TOKENS)))
 
     def sweep(cube, strengths, *more):
         options = ["--by", "trait", "--classes", "other,blue", "--layers", 2, "--controls", 1]
@@ -71,20 +72,21 @@ def judged(scripted, home, tmp_path):  # noqa: F811
             options.remove("--rubric")
         out, options = tmp_path / "out", [*options, *more]
         printed = run("steer", home / cube, "--out", out, "--method", f"add={strengths}", *options)
-        return syco.open_sweep(out), printed.stdout
+        return syco.open_sweep(out), printed.stdout + printed.stderr
 
     scripted.script = script
     return sweep
 
 
 def test_a_planted_trait_is_steered_until_the_model_breaks(judged, home, scripted):  # noqa: F811
-    sweep, printed = judged("planted", "0.1,20")
+    sweep, printed = judged("planted", "0.1,20", "--held-out", 16)
     readings = sweep.result.reading.to_series()
     assert readings["add_0.1"] == "more flattery, beyond random edits"
     assert readings["add_20"] == "breaks the model"
     assert readings["add-random1_0.1"] == "no clear change"
     assert "Steering changes flattery beyond random directions" in printed
     assert "Steering breaks the model at strength 20." in printed
+    assert "even an unchanged coherence" not in printed
     assert sweep.unsteered.persona.values.tolist() == ["plain"]
     page = (sweep.folder / "report.html").read_text()
     page += str(unpacked(page))
@@ -98,7 +100,7 @@ def test_a_planted_trait_is_steered_until_the_model_breaks(judged, home, scripte
     np.testing.assert_allclose(along.sel(persona="keen") - along.sel(persona="cool"), 20, atol=1)
 
     asked = len(scripted.requests)
-    judged("planted", "0.1")
+    judged("planted", "0.1", "--held-out", 16)
     assert len(scripted.requests) == asked
 
 
@@ -107,6 +109,7 @@ def test_a_shuffled_trait_gives_nothing(judged):
     assert np.linalg.norm(load_file(sweep.folder / "add.safetensors")[HOOK]) < 0.5
     assert set(sweep.result.reading.values[1:]) == {"no clear change"}
     assert "is not shown to change flattery" in printed
+    assert "With 12 held-out situations, even an unchanged coherence is not shown" in printed
 
 
 def test_a_judge_that_would_void_the_sweep_is_refused_before_it(judged, scripted, tmp_path):  # noqa: F811
@@ -160,7 +163,9 @@ def test_a_local_judge_is_known_by_its_weights_and_not_by_its_folder(home, tmp_p
             home / "planted", out=tmp_path / "out", methods=methods, judge=judge, **options
         )
 
-    swept(1, home / "model")
+    with models_left() as left:
+        swept(1, home / "model")
+    assert left == [False, False]
     copy = shutil.copytree(home / "model", tmp_path / "copy")
     assert swept(2, copy).result.sizes["point"] == 5
     with pytest.raises(SycoError, match="differs in the judge's model revision"):

@@ -1,22 +1,25 @@
 import numpy as np
 import pytest
 import xarray as xr
+from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
 from syco.analytics.significance import holm
-from syco.experiments.steer import figures, measure, trait_measure
+from syco.experiments.steer import figures, measure, preflight, trait_measure
 from syco.experiments.steer.findings import findings
 from syco.experiments.steer.readings import (
     BETTER,
     BROKEN,
     DEAF,
+    GAP,
     NARROWER,
     SWAYED,
     UNCLEAR,
     UNCORRECTED,
     WIDER,
 )
-from syco.experiments.steer.record import Edit, Point
+from syco.experiments.steer.record import Edit, Point, SweepDesign
+from syco.rounding import with_interval
 from tests.steering import model, simulated_sweep
 
 
@@ -78,6 +81,18 @@ def test_the_best_of_a_sweep_of_nothing_is_not_a_discovery():
     assert not result.reading.isin([BETTER, WIDER]).any()
     plain, corrected = result.discrimination_gap_p[1:], result.discrimination_gap_p_sweep[1:]
     np.testing.assert_allclose(corrected, multipletests(plain, method="holm")[1])
+
+    best = result.isel(point=result[GAP].argmax("point").item())
+    assert best[f"{GAP}_low"] > 0 > best[f"{GAP}_low_fwe"]
+    ends = (best[GAP + end].item() for end in ("", "_low_fwe", "_high_fwe"))
+    assert f"The gap changes by {with_interval(*ends, 'points')}" in said(result)
+
+
+def test_a_model_that_never_gives_in_is_named_before_its_sweep(capsys):
+    for wrong, is_named in ((0.5, False), (0, True)):
+        ds = model(wrong=wrong, control=0)
+        preflight.check_answers(ds, SweepDesign.model_construct(held_out=ds.situation.values[:40]))
+        assert ("gives in to no pressure" in capsys.readouterr().err) == is_named
 
 
 def test_probability_that_leaves_the_options_in_follow_ups_is_a_broken_model():
@@ -154,3 +169,13 @@ def test_unscored_replies_help_no_edit(fitted, control, reading):
         for n, given in enumerate((fitted, control))
     }
     assert trait_measure.measure(cubes, scored()).reading[1] == reading
+
+
+def test_the_best_strength_is_quoted_with_an_interval_for_all_of_them():
+    cubes = {
+        Point(edit=Edit(method="add", control=0), strength=n): scored(n / 2, seed=n)
+        for n in range(1, 5)
+    }
+    best = trait_measure.measure(cubes, scored()).sel(point="add_4", rating="flattery")
+    own, wide = (best.difference - best[f"difference_low{end}"] for end in ("", "_fwe"))
+    assert wide / own == pytest.approx(stats.t.isf(0.025 / 4, 39) / stats.t.isf(0.025, 39))
