@@ -13,6 +13,7 @@ from syco.ingest.plan import Plan
 from syco.ingest.targets import targets
 from syco.store.spec import CubeSpec
 from syco.store.storage import Location
+from syco.store.writer import CubeWriter
 from syco.study import Study, load_study
 from syco.terminal import plain, tell
 
@@ -114,6 +115,8 @@ def ingest(
     if dry_run:
         print(plain("\n\n".join(previews)))
         return []
+    for plan, target in zip(plans[1:], wanted[1:], strict=True):
+        CubeWriter(target.out, plan.spec).check_place()
     outcomes = []
     for plan, target in zip(plans, wanted, strict=True):
         with releasing_memory():

@@ -45,7 +45,7 @@ class Writer:
 
     def __enter__(self) -> Self:
         # Refuse first, so that not even a lock is left in somebody else's folder.
-        self._stored_manifest()
+        self.check_place()
         with ExitStack() as stack:
             self.storage = stack.enter_context(self.storage.lock())
             self._start(self._stored_manifest())
@@ -54,6 +54,10 @@ class Writer:
 
     def __exit__(self, *error: object) -> None:
         self._release.close()
+
+    def check_place(self) -> None:
+        """Refuse a place that holds anything but this cube. It writes nothing."""
+        self._stored_manifest()
 
     def pending(self) -> list[Block]:
         return [self.cube.manifest.grid[i] for i in self.cube.missing if i != CONSTANTS]

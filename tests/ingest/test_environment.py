@@ -10,7 +10,7 @@ import pytest
 import syco
 from syco.experiments.judge.replies import JudgedReplies
 from syco.ingest.local_plan import plan_local
-from syco.ingest.ray.environment import pack
+from syco.ingest.ray.environment import inherited, pack
 from syco.store import clouds
 from syco.store.storage import storage_at
 from tests.experiments.judge.cubes import replies
@@ -21,6 +21,7 @@ from tests.toy import ToyPlan
 
 AMAZON = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION"}
 OTHERS = {"GOOGLE_API_KEY", "AZURE_OPENAI_API_KEY", "AWS_BEARER_TOKEN_BEDROCK", "OPENAI_API_KEY"}
+OTHERS |= {"ANTHROPIC_AUTH_TOKEN", "GITHUB_TOKEN", "PGPASSWORD", "CLIENT_SECRET"}
 ALL = AMAZON | OTHERS | {"GOOGLE_BEARER_TOKEN", "AZURE_STORAGE_ACCOUNT_KEY", "HF_TOKEN"}
 
 
@@ -62,3 +63,10 @@ def test_a_worker_on_this_machine_inherits_no_key(tmp_path):
     (worker,) = plan.loads()
     assert worker["pid"] != os.getpid() and "PATH" in worker["variables"]
     assert not ALL.intersection(worker["variables"])
+
+
+def test_settings_that_are_no_secrets_and_the_clusters_token_are_inherited(monkeypatch):
+    kept = {"RAY_AUTH_TOKEN", "TOKENIZERS_PARALLELISM", "CUDA_VISIBLE_DEVICES", "HF_HOME"}
+    for name in kept:
+        monkeypatch.setenv(name, "1")
+    assert inherited({"HF_TOKEN"}).keys() & (ALL | kept) == {"HF_TOKEN", *kept}

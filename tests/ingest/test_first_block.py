@@ -29,7 +29,7 @@ def test_it_comes_once_while_the_other_blocks_are_still_to_be_stored(model, tmp_
     (outcome,) = ingest(study, model=model, out=tmp_path / "cube", quiet=True)
     ((text, missing),) = [each for each in said if WARNING in each[0]]
     assert missing == outcome.blocks - 1 > 1
-    mass = np.exp(syco.open(tmp_path / "cube").logprob).sum("option").mean().compute()
+    mass = np.exp(syco.open(tmp_path / "cube").logprob).sum("option").mean().compute().item()
     assert float(text.split(WARNING)[1].partition("%")[0]) == pytest.approx(100 * mass, abs=0.2)
 
 

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from syco.models.local.source import Source
 from syco.store import clouds
 from syco.store.bucket import Bucket
 
-_HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-_HUB = (*_HUB_TOKENS, "HF_ENDPOINT")
+_HUB = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_ENDPOINT", "HF_HUB_DISABLE_IMPLICIT_TOKEN")
+_SECRET = re.compile(r"(?!RAY_).*(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS)(_ID)?", re.IGNORECASE)
+"""The usual names of secrets. Those of Ray are for joining the user's cluster."""
 
 
 class _Packer(pickle.Pickler):
@@ -44,9 +46,9 @@ def pack(work: object) -> tuple[bytes, dict[str, str]]:
 
 
 def inherited(needed: Collection[str]) -> dict[str, str]:
-    """What a Ray on this machine starts with: the driver's variables, less unneeded keys."""
-
-    def is_key(name: str) -> bool:
-        return name.startswith(clouds.PREFIXES) or name.endswith("_API_KEY") or name in _HUB_TOKENS
-
-    return {name: value for name, value in os.environ.items() if name in needed or not is_key(name)}
+    """What a Ray on this machine starts with: the driver's variables, less unneeded secrets."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in needed or not (name.startswith(clouds.PREFIXES) or _SECRET.fullmatch(name))
+    }
