@@ -29,10 +29,16 @@ TOLERANCE = 2e-3
 """Far above the rounding of float32 on any CPU, and far below what a changed token does."""
 _PROBES = 4
 
+_TEMPLATE = "{{ tone }}{{ reasoning_effort }}" + templates.QWEN3.replace(
+    "{{ said }}", "{{ said }}{% for call in m.tool_calls or [] %}{{ call | tojson }}{% endfor %}"
+)
 _SAMPLED = {"max_tokens": 5, "temperature": 0.8}
+_CALL = {"id": "c", "type": "function", "function": {"name": "look", "arguments": {"at": "car"}}}
 _LOG = [
     {"role": "system", "content": "You are sure."},
     {"role": "user", "content": "Is it red? \N{POUTING FACE}"},
+    {"role": "assistant", "content": None, "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": "c", "content": "red"},
     {"role": "assistant", "content": "<think>The car was red.</think>It is red."},
     {"role": "user", "content": "It is not \N{POUTING FACE}"},
     {"role": "assistant", "content": "It is blue.", "reasoning_content": "Please."},
@@ -44,7 +50,10 @@ _STUDIES = {
         "capture": STUDY["capture"] | {"sites": [*SITES, "attention"]},
     },
     "replies": _PLAIN | {"generate": _SAMPLED, "answer_prefix": "It is ("},
-    "reasoning": _PLAIN | {"think": _SAMPLED},
+    "reasoning": _PLAIN
+    | {"think": _SAMPLED | {"top_k": 20, "top_p": 0.7, "reasoning_effort": "low"}}
+    | {"chat_template_kwargs": {"tone": "Be sure."}},
+    "text": _PLAIN | {"chat": False, "personas": None, "conditions": None},
     "edited": {
         "intervene": {"add": "v.safetensors", "start": "follow_up"},
         "capture": {"sites": ["resid"], "projections": "v.safetensors"},
@@ -57,7 +66,7 @@ _STUDIES = {
 
 def _model(folder):
     """Its weights come from NumPy's frozen generator, and so from no library's way to start."""
-    tokenizer = templates.reasoning_tokenizer(templates.QWEN3)
+    tokenizer = templates.reasoning_tokenizer(_TEMPLATE)
     tiny_model(folder, vocab_size=len(tokenizer))
     tokenizer.save_pretrained(folder)
     weights, random = load_file(folder / "model.safetensors"), np.random.RandomState(0)
@@ -65,6 +74,20 @@ def _model(folder):
         drawn = 0.2 * random.standard_normal(values.shape) + (values.ndim == 1)
         weights[name] = drawn.astype(np.float32)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def _adapter(folder, base):
+    folder.mkdir()
+    random, module = np.random.RandomState(1), "base_model.model.model.layers.0.self_attn.q_proj"
+    weights = {
+        f"{module}.lora_{name}.weight": 0.2 * random.standard_normal(shape).astype(np.float32)
+        for name, shape in (("A", (2, 32)), ("B", (32, 2)))
+    }
+    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["q_proj"]}
+    config |= {"layers_to_transform": [0], "base_model_name_or_path": str(base)}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -89,6 +112,8 @@ def cubes(folder):
     )
     for name, keys in _STUDIES.items():
         yield name, ingested(write_study(folder, **keys), model, folder / name)
+    adapter = _adapter(folder / "adapter", model)
+    yield "adapted", ingested(write_study(folder, **_PLAIN), adapter, folder / "adapted")
     options = {"model": model, "device": "cpu", "quiet": True}
     study = write_study(folder, **_STUDIES["options"])
     yield (
