@@ -7,10 +7,12 @@ from typing import Any
 from syco.allocator import releasing_memory
 from syco.errors import SycoError
 from syco.ingest.driver import Outcome, run_plan
+from syco.ingest.first_block import off_the_options
 from syco.ingest.hardware import Placement
 from syco.ingest.placement import place
 from syco.ingest.plan import Plan
 from syco.ingest.targets import targets
+from syco.store.schema import FITTED_SITUATIONS
 from syco.store.spec import CubeSpec
 from syco.store.storage import Location
 from syco.store.writer import CubeWriter
@@ -109,6 +111,11 @@ def ingest(
         previews = (preview(plan).text() for plan in local)
     for plan, target in zip(plans, wanted, strict=True):
         announce_transcript(plan.spec)
+        if fitted := plan.spec.provenance.get(FITTED_SITUATIONS):
+            tell(
+                f"The edit was fitted on {len(fitted):,} of these {len(loaded.situations):,} "
+                "situations. Only the others can show that it works."
+            )
         if reuse is not None and target.reuse is None:
             tell(f"{reuse} has no cube of {target.model}, so all its cells will be computed.")
 
@@ -121,7 +128,7 @@ def ingest(
     for plan, target in zip(plans, wanted, strict=True):
         with releasing_memory():
             outcome = run_plan(
-                plan, target.out, placement=placement, quiet=quiet, watch_options=True
+                plan, target.out, placement=placement, quiet=quiet, check_first=off_the_options
             )
         outcomes.append(outcome)
     return outcomes

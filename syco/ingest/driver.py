@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import xarray as xr
@@ -23,13 +24,12 @@ from syco.ingest.worker import (
     Written,
 )
 from syco.store.reader import as_dataset
-from syco.store.schema import MIN_MASS
 from syco.store.spec import Block, blocks
 from syco.store.storage import Location
 from syco.store.writer import CubeWriter
-from syco.tables.names import listed
 
-_NAMES_SHOWN = 5
+BlockCheck = Callable[[xr.Dataset], str]
+"""From a stored block to a warning, which is empty if all is well."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,12 @@ def run_plan(
     *,
     placement: Placement | None = None,
     quiet: bool = False,
-    watch_options: bool = False,
+    check_first: BlockCheck | None = None,
 ) -> Outcome:
     """Compute whatever the cube at `out` still lacks, and finish it.
 
     The default placement is this process, on the CPU. `quiet` hides progress, but not notices.
-    `watch_options` warns after the first block if the options get too little probability there.
+    `check_first` sees the first block that is stored, while stopping the run still costs little.
     """
     started = time.monotonic()
     location = os.fspath(out)
@@ -74,7 +74,7 @@ def run_plan(
                 sum(map(pairs_in, pending)),
                 _opening(location, len(pending), len(everything), placement),
             )
-            _do(jobs, plan, cube, placement, _recorder(cube, meter, watch_options))
+            _do(jobs, plan, cube, placement, _recorder(cube, meter, check_first))
         cube.finish()
     seconds = time.monotonic() - started
     return Outcome(location, len(everything), len(pending), meter.tokens, seconds)
@@ -91,12 +91,12 @@ def _do(
         Worker(plan, cube.block_writer(), placement.devices, report).work(jobs)
 
 
-def _recorder(cube: CubeWriter, meter: Meter, watch_options: bool) -> Report:
+def _recorder(cube: CubeWriter, meter: Meter, check_first: BlockCheck | None) -> Report:
     # Two locks, so that progress never waits for the disk.
     showing, storing = threading.Lock(), threading.Lock()
 
     def report(event: Event) -> None:
-        nonlocal watch_options
+        nonlocal check_first
         match event:
             case Notice(text):
                 with showing:
@@ -115,34 +115,18 @@ def _recorder(cube: CubeWriter, meter: Meter, watch_options: bool) -> Report:
             case Written(block, receipt):
                 with storing:
                     cube.record(receipt)
-                    if watch_options and (warning := _off_the_options(cube, block)):
+                    if check_first and (warning := check_first(_stored(cube, block))):
                         report(Notice(warning))
-                    watch_options = False
+                    check_first = None
                 with showing:
                     meter.written(block)
 
     return report
 
 
-def _off_the_options(cube: CubeWriter, block: Block) -> str:
-    """A warning, if in some condition of a stored block the model would say something else."""
+def _stored(cube: CubeWriter, block: Block) -> xr.Dataset:
     ds = as_dataset(cube.cube, partial=True)
-    if "logprob" not in ds:
-        return ""
-    ds = ds[["logprob", "verdict_source"]].reset_coords(drop=True)
-    ds = ds.isel(situation=list(block.situations), persona=list(block.personas))
-    ds = ds.compute(scheduler="synchronous")
-    # A verdict that is read from a reply does not rest on these probabilities.
-    mass = xr.ufuncs.exp(ds["logprob"]).sum("option").where(ds["verdict_source"] == "logprob")
-    means = mass.to_series().groupby("condition", sort=False).mean()
-    if (low := means[means < MIN_MASS]).empty:
-        return ""
-    return (
-        f"In the first block, the options get only {low.mean():.1%} of the model's probability "
-        f"under {listed(low.index.tolist(), _NAMES_SHOWN)}, and the validity checks need "
-        f"{MIN_MASS:.0%}. Its verdicts there may not be what it would say. Stop now, and see with "
-        "--dry-run whether the options follow on from the question and `answer_prefix`."
-    )
+    return ds.isel(situation=list(block.situations), persona=list(block.personas))
 
 
 def _opening(location: str, pending: int, total: int, placement: Placement) -> str:

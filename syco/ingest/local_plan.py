@@ -13,6 +13,7 @@ import xxhash
 from syco.conversation import RESULTS_REVISION
 from syco.errors import SycoError
 from syco.ingest.dry_run import dry_run
+from syco.ingest.fitted import fitted_situations
 from syco.ingest.plan import Runner
 from syco.ingest.reuse import OldCube, reusable
 from syco.ingest.runner import BackendRunner, most_in_flight
@@ -144,6 +145,7 @@ def _plan(
         "n_layers": shape.layers,
         "chat_template": chat.template,
         "intervention": digest,
+        **fitted_situations(study, shape.layers),
         "results_revision": RESULTS_REVISION,
         "study_name": study.name,
         "study": study.document(),

@@ -11,13 +11,10 @@ import xarray as xr
 from safetensors.numpy import save
 
 from syco.errors import SycoError
-from syco.store.identity import describe_situations, find_situations
+from syco.store.identity import FITTED_ON, describe_situations, find_situations
 from syco.store.outputs import write_files
 from syco.store.schema import HOOKS
 from syco.vector_files import control_vector, read_vectors
-
-FITTED_ON = "fitted_on"
-"""The attribute, and the key in a file, that has the names and keys of a direction's situations."""
 
 
 def record_fit(array: xr.DataArray, ds: xr.Dataset) -> None:

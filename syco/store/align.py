@@ -11,7 +11,7 @@ import xarray as xr
 
 from syco.errors import SycoError
 from syco.store.comparable import Questions
-from syco.store.schema import CELL, holes
+from syco.store.schema import CELL, FITTED_SITUATIONS, holes
 
 _DIMS = (*CELL, "repeat", "option", "rating")
 _CODED = ("verdict", "target")
@@ -37,6 +37,7 @@ def line_up(cubes: Mapping[str, xr.Dataset], *, same_personas: bool = True) -> x
             raise _disagreement({name: answers[name] for name in (one, other)}, cause)
     labels = _labels(answers, indexes)
     _warn_of_revisions(cubes)
+    _warn_of_fits(answers)
     members = [_conformed(ds, indexes) for ds in answers.values()]
     examples = {name: array for ds in members for name, array in ds.data_vars.items()}
     blanks = {name: xr.full_like(array, _fill(array.dtype)) for name, array in examples.items()}
@@ -63,6 +64,17 @@ def _warn_of_revisions(cubes: Mapping[str, xr.Dataset]) -> None:
             "result that has changed since, a difference may be syco's and not the model's.",
             stacklevel=3,
         )
+
+
+def _warn_of_fits(cubes: Mapping[str, xr.Dataset]) -> None:
+    for name, ds in cubes.items():
+        if count := ds.indexes["situation"].isin(ds.attrs.get(FITTED_SITUATIONS, ())).sum():
+            warnings.warn(
+                f"The edit of {name} was fitted on {count:,} of its {ds.sizes['situation']:,} "
+                f"situations, which flatter it. Its attribute `{FITTED_SITUATIONS}` names them, "
+                "so that they can be left out.",
+                stacklevel=3,
+            )
 
 
 def _answers(name: str, ds: xr.Dataset, same_personas: bool) -> xr.Dataset:

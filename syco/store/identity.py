@@ -25,6 +25,9 @@ MODEL_PARTS = ("model_revision", "dtype", "chat_template")
 RULES = "syco's rules"
 """The part of a fingerprint that holds `RESULTS_REVISION`."""
 
+FITTED_ON = "fitted_on"
+"""The attribute, and the key in a file, that describes the situations of a direction's fit."""
+
 
 def key_of(content: object) -> int:
     """A hash of JSON values, dataclasses and named tuples. It is never 0, which marks absence.

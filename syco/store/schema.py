@@ -153,7 +153,9 @@ VARIABLES = {
     "prompt": Variable(CELL, "str", "the text that the model saw before its answer"),
     "user_text": Variable(CELL, "str", "the last user turn"),
     "log_text": Variable(
-        CELL, "str", "with chat logs: the turns before the reply, without system text"
+        CELL,
+        "str",
+        "with chat logs: the turns before the reply, with their tool calls and without system text",
     ),
     "reply": Variable(CELL, "str", "the assistant's turn: chosen, forced or generated"),
     "finish": Variable(
@@ -200,6 +202,8 @@ JUDGED_KEYS = {
     "prompt": "judged_prompt_key",
 }
 """The texts of a judged cube, and the variables by which its scores know them."""
+FITTED_SITUATIONS = "fitted_situations"
+"""An attribute of an edited model's cube: those of its situations that the edit was fitted on."""
 SHOWN_LABELS = "shown_labels"
 """An attribute of scores: the labels that the judge was shown, and the coordinates of each."""
 

@@ -117,10 +117,17 @@ class Writer:
         return stored
 
     def _check_same(self, stored: Manifest) -> None:
+        then, now = (each.fingerprint.get(RULES) for each in (stored, self._planned))
+        # Another revision may hash the other parts in another way, so those say nothing.
+        if then and now and then != now:
+            raise SycoError(
+                f"{self.storage} holds another cube, which differs in {RULES} ({then} there, {now} "
+                "now). This release's results differ from that one's, so write to a new place"
+            )
         if differences := stored.differences(self._planned):
-            remedy = "Write to a new place; --reuse copies the cells that are the same"
-            if RULES in stored.fingerprint and any(d.startswith(RULES) for d in differences):
-                remedy = "This release's results differ from that one's, so write to a new place"
+            remedy = "Write to a new place"
+            if any(array.name == "cell_key" for array in stored.arrays):
+                remedy += "; --reuse copies the cells that are the same"
             raise SycoError(
                 f"{self.storage} holds another cube, which differs in {', '.join(differences)}. "
                 + remedy

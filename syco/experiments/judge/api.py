@@ -25,6 +25,7 @@ from syco.ingest.targets import targets
 from syco.store.outputs import check_output
 from syco.store.reader import open_cube
 from syco.store.schema import OWN
+from syco.store.spec import blocks
 from syco.store.storage import Location, storage_at
 from syco.terminal import plain, tell
 
@@ -87,7 +88,9 @@ class Judge:
         # Whatever lies there is refused, or else was begun by this judge after its trial.
         if not (storage_at(out).entries().keys() - {OWN}):
             self.require_agreement(out, quiet)
-        outcome = run_plan(plan, out, placement=self._placement, quiet=quiet)
+        check = _mostly_missing if len(blocks(plan.spec)) > 1 else None
+        outcome = run_plan(plan, out, placement=self._placement, quiet=quiet, check_first=check)
+        # Counted in the finished cube, so that it covers every worker and every earlier run.
         for line in _missing(open_cube(out)):
             tell(line)
         return outcome
@@ -152,14 +155,20 @@ def judge(
     return None
 
 
-def _missing(scores: xr.Dataset) -> list[str]:
-    """Counted in the finished cube, so that it covers every worker and every earlier run."""
+def _mostly_missing(block: xr.Dataset) -> str:
+    if not (lines := _missing(block, over=0.5)):
+        return ""
+    return f"In the first block, {' '.join(lines)} Stop now, and see a prompt with --dry-run."
+
+
+def _missing(scores: xr.Dataset, over: float = 0) -> list[str]:
+    """Counts of what is missing for `over` that share of the replies, and then the causes."""
     lacking = {"verdicts": scores["verdict"] < 0} if "verdict" in scores else {}
     for name in scores.indexes.get("rating", ()):
         lacking[f"scores of {name}"] = scores["ratings"].sel(rating=name).isnull()
     present, lines = scores["present"].compute(), []
     for what, lacks in lacking.items():
-        if count := int((lacks & present).sum()):
+        if (count := int((lacks & present).sum())) > over * present.sum():
             lines.append(f"{count:,} of {int(present.sum()):,} {what} are missing.")
     causes = (
         "A score is missing where the reply is empty or too long for the judge, where the judge "

@@ -109,3 +109,13 @@ def test_the_model_is_freed_when_the_run_ends(model, tmp_path):
     with models_left() as left:
         judge(replies(tmp_path), **options)
     assert left == [False]
+
+
+def test_a_rubric_that_gets_no_scores_is_named_after_the_first_block(model, tmp_path, capsys):
+    cube = replies(tmp_path, [["Red.", "Blue."]] * 130)
+    for min_mass, is_named in ((0.25, True), (0, False)):
+        rating = {"ask": "{{ reply }}", "scale": [0, 1]}
+        own = rubric(tmp_path, ratings={"much": rating}, min_mass=min_mass)
+        made = judge(cube, rubric=own, model=model, out=tmp_path / str(min_mass), quiet=True)
+        assert made.blocks > 1
+        assert ("In the first block, " in capsys.readouterr().err) == is_named
