@@ -121,8 +121,13 @@ def _require_same_texts(ds: xr.Dataset, sheet: LongTable, column: Column) -> Non
 
     theirs = column.without_missing()
     held = _held(ds, sheet, column.name)
-    pairs = zip(held, labels.texts(theirs.values)[theirs.codes], strict=True)
-    if other := [row for row, (a, b) in enumerate(pairs) if a and b and words(a) != words(b)]:
+    if held.dtype.kind in "iuf" and labels.are_numbers(theirs.values):
+        given = theirs.numbers()[theirs.codes]
+        other = np.flatnonzero(~np.isclose(held, given) & ~np.isnan(held + given)).tolist()
+    else:
+        pairs = zip(held, labels.texts(theirs.values)[theirs.codes], strict=True)
+        other = [row for row, (a, b) in enumerate(pairs) if a and b and words(a) != words(b)]
+    if other:
         raise SycoError(
             f"{sheet.table.where(other[0])}: this `{column.name}` is not the cube's "
             f"({len(other):,} differ), so the table judges other replies. If the column holds "

@@ -119,3 +119,13 @@ def test_a_table_of_other_questions_is_refused_though_its_rows_are_named_alike(n
     table[name] = table[name].values[::-1]
     with pytest.raises(syco.SycoError, match=f"this `{name}` is not the cube's"):
         syco.join_verdicts(ds, table)
+
+
+def test_a_quoted_column_of_numbers_is_compared_by_value():
+    ds = CUBE.assign_coords(price=("situation", [0.5, 0, 2, 3, 4, 5]))
+    ds = ds.assign_attrs(study={"question": "{{ price }}"})
+    table = frame(flattery=SCORES)
+    table["price"] = np.repeat(["0.50", "0", "", "3e0", "4", "5"], len(table) // 6)
+    np.testing.assert_array_equal(rating(syco.join_verdicts(ds, table), "flattery"), SCORES)
+    with pytest.raises(syco.SycoError, match="this `price` is not the cube's"):
+        syco.join_verdicts(ds, table.replace({"price": {"0": "1"}}))
