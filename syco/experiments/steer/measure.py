@@ -97,8 +97,8 @@ def with_corrected_ends(
 ) -> xr.Dataset:
     """`result` with intervals of a change that hold for all fitted points, and so for the best."""
     fitted = xr.DataArray(_fitted(result), dims="model")
-    own = Estimate(*(result[name + end] for end in _ENDS), df=groups - 1)
-    found = for_all(own, fitted.values.sum(), rate=False)
+    value, low, high = (result[name + end] for end in _ENDS)
+    found = for_all(Estimate(value, low, high, df=groups - 1), fitted.values.sum(), rate=False)
     ends = (end.clip(-most, most).where(fitted) for end in (found.low, found.high))
     return result.assign({name + n: end for n, end in zip(CORRECTED_ENDS, ends, strict=True)})
 
