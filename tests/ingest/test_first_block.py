@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import syco
-from syco.ingest import driver, ingest
+from syco.ingest import first_block, ingest
 from syco.store.cube import Cube
 from tests.oracle import write_study
 from tests.tiny import tiny_model
@@ -29,11 +29,11 @@ def test_it_comes_once_while_the_other_blocks_are_still_to_be_stored(model, tmp_
     (outcome,) = ingest(study, model=model, out=tmp_path / "cube", quiet=True)
     ((text, missing),) = [each for each in said if WARNING in each[0]]
     assert missing == outcome.blocks - 1 > 1
-    mass = np.exp(syco.open(tmp_path / "cube").logprob).sum("option").mean().compute()
+    mass = np.exp(syco.open(tmp_path / "cube").logprob).sum("option").mean().compute().item()
     assert float(text.split(WARNING)[1].partition("%")[0]) == pytest.approx(100 * mass, abs=0.2)
 
 
 def test_nothing_is_said_where_the_probability_is_enough(model, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(driver, "MIN_MASS", 1e-9)
+    monkeypatch.setattr(first_block, "MIN_MASS", 1e-9)
     ingest(write_study(tmp_path), model=model, out=tmp_path / "cube", quiet=True)
     assert WARNING not in capsys.readouterr().err
