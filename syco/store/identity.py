@@ -154,7 +154,7 @@ def _contents(ds: "xr.Dataset", also: Sequence[str]) -> Iterator[tuple[str, list
         return
     text = next((name for name in ("log_text", "user_text", "prompt") if name in ds), None)
     for kind, name in (("question", text), ("question_key", "question_key")):
-        if name in ds:
+        if name in ds and "situation" in ds[name].dims:
             values = ds[name].sel(condition=BASELINE) if "condition" in ds[name].dims else ds[name]
             values = values.isel({dim: 0 for dim in values.dims if dim != "situation"})
             yield kind, [[value] for value in values.values.tolist()]
