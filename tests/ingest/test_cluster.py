@@ -70,7 +70,7 @@ def test_an_actors_refusal_reaches_the_user_as_one_line(cluster, tmp_path):
     with running(plan.command(cube, address=cluster.address)) as process:
         said = process.communicate()[1]
     assert process.returncode == 1
-    assert said.splitlines()[2:] == ["syco: Layer 1 of cell s6 is not finite."]
+    assert said.splitlines()[2:] == ["Engine: a toy.", "syco: Layer 1 of cell s6 is not finite."]
     assert recorded(cube) == {0, 1, 2}
 
 

@@ -66,7 +66,9 @@ def test_each_token_sees_exactly_its_ancestors(sequences, call_cost, unmasked):
     tiling, queries = tile(chains, call_cost, 500, unmasked), []
     for group in tiling.groups:
         at = np.arange(group.keys.shape[1])
-        distances = (at[:, None] - at)[None] if group.distance is None else group.distance
+        distances = (at[:, None] - at)[None]
+        if depths := group.depths:
+            distances = depths.queries[..., None] - depths.keys[depths.chains]
         for rows, keys, distance in zip(group.rows, group.keys, distances, strict=True):
             queries += [(row, keys, each) for row, each in zip(rows, distance, strict=True)]
     for row, path in enumerate(seen_by):
