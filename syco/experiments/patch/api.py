@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import xarray as xr
 
-from syco.allocator import releasing_memory
+from syco.allocator import release_memory, releasing_memory
 from syco.errors import SycoError, UnsupportedError
 from syco.experiments import provenance, splits
 from syco.experiments.patch.choice import sets_to_test
@@ -88,6 +88,7 @@ def patch(
         except UnsupportedError as error:
             tell(f"No heads were patched together. {error}")
         else:
+            release_memory()
             run_plan(joint, _joint_at(out, joint), placement=placement, quiet=quiet)
     return patched
 

@@ -10,8 +10,8 @@ from syco.models.local.backend import Workload
 from syco.models.local.batch import Limits
 from syco.models.local.model import Model
 
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
-_BATCH_NUMBERS = 1 << 19
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+_BATCH_NUMBERS = 1 << 20
 """In a batch's residual stream, at least: a narrow model needs more tokens to repay a pass."""
 
 _SMALLEST_BATCH = 256
