@@ -76,7 +76,7 @@ def _tests(folder: Path, kind: str, seconds: float) -> Iterator[Row]:
 
 
 def _timings(settings: Settings, pretend: bool) -> Iterator[Row]:
-    model = located(settings.model, settings.folder, settings.device)
+    model = located(settings.model, settings.folder, "cpu" if pretend else settings.device)
     work = loaded(settings, for_gpu=not pretend)
     work = {name: work[name] for name in ("facts", "response means")}
     runs = timed_runs(settings, model, work, compile=not pretend)
