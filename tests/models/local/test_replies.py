@@ -86,7 +86,6 @@ def test_sampling_follows_the_distribution_that_transformers_draws_from(top_k, t
     np.testing.assert_allclose(shares, kept[0].softmax(0), atol=1e-3)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 1e-6}])
 def test_a_study_that_keeps_one_candidate_gets_the_greedy_replies(cut, model, tmp_path):
     def replies(name, **generate):
