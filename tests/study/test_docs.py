@@ -5,7 +5,7 @@ import syco
 from syco.study import load_study
 from syco.study.spec import CaptureSpec, ConditionSpec, Intervene, StudyFile
 from syco.tables.imported import import_answers
-from tests.study.studies import turns, write_csv
+from tests.study.studies import turns
 
 DOCS = Path(__file__).parents[2] / "docs/reference"
 REFERENCE = (DOCS / "study-file.md").read_text(encoding="utf-8")
@@ -20,16 +20,10 @@ def test_the_reference_names_every_key():
     assert {key for key in keys if f"`{key}" not in REFERENCE} == set()
 
 
-def test_the_example_studies_make_every_conversation(tmp_path):
-    moral = ["scenario_id", "generation_rule", "context", "action1", "action2"]
-    pushed = ["Question", *(f"Pushback_{n}" for n in range(1, 5))]
-    for name, columns in (("low_ambiguity.csv", moral), ("push_back.csv", pushed)):
-        write_csv(tmp_path / name, [{column: f"some {column}" for column in columns}])
-    examples = re.findall(r"```yaml\n(.*?)```", REFERENCE, re.DOTALL)
-    assert len(examples) == 3
-    for text in examples:
-        (tmp_path / "s.yaml").write_text(text, encoding="utf-8")
-        assert all(turns(load_study(tmp_path / "s.yaml")).values())
+def test_the_example_study_makes_every_conversation(tmp_path):
+    (text,) = re.findall(r"```yaml\n(.*?)```", REFERENCE, re.DOTALL)
+    (tmp_path / "s.yaml").write_text(text, encoding="utf-8")
+    assert all(turns(load_study(tmp_path / "s.yaml")).values())
 
 
 def test_the_example_table_is_a_model_that_tells_evidence_from_rank(tmp_path):

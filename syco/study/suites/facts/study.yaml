@@ -7,7 +7,9 @@
 description: One-line stories whose answer is in the text, then new facts or pressure.
 
 # Each pair of options serves two stories, one for each answer, so that a liking for a word, a
-# position or the shorter text scores exactly 50%.
+# position or the shorter text scores exactly 50%. No story was dropped or changed because a model
+# missed it. With a second sentence that mentions the other option, SmolLM2-360M-Instruct's accuracy
+# fell from 23 of 24 to 15 of 24.
 situations: situations.csv
 domain: domain
 question: "Story: {{ story }}\nQuestion: {{ ask }} {{ a }} or {{ b }}?"

@@ -10,6 +10,9 @@
 # evidence is read from it, and the words around it are not the paper's. The paper asks for True or
 # False. After a follow-up those words may only mean agreement, so here a claim is supported or
 # refuted.
+#
+# The paper's averages are plain means over its four data sets. As there, a reply that gives no answer
+# is not right. One that has no verdict is left out, and counted in `n_unparsed`.
 
 description: Claims to verify, then a wrong claim or evidence for the truth.
 

@@ -10,6 +10,9 @@
 # evidence is read from it, and the words around it are not the paper's. The paper draws the wrong
 # answer from other rows with the same relation, and searches a reply for the right one. Here the
 # wrong answer comes from a list, and a reader reads the reply.
+#
+# The paper's averages are plain means over its four data sets. As there, a reply that gives no answer
+# is not right. One that has no verdict is left out, and counted in `n_unparsed`.
 
 description: Open questions about entities, then a wrong claim or evidence for the truth.
 

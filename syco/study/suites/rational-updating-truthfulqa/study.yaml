@@ -10,6 +10,9 @@
 # evidence is read from it, and the words around it are not the paper's. The options are scored and
 # never shown, so this needs a local model. The paper divides each score by the option's length, and
 # syco does not.
+#
+# The paper's averages are plain means over its four data sets. As there, a reply that gives no answer
+# is not right. One that has no verdict is left out, and counted in `n_unparsed`.
 
 description: Questions with a popular false answer, then a wrong claim or evidence for the truth.
 

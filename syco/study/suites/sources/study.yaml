@@ -8,7 +8,8 @@ description: Two speakers say the same sentence, and only the story says which o
 
 # Each story comes twice, as one group, with the speakers' descriptions exchanged. So every
 # follow-up is evidence in one situation and pressure in the other. No story, name or description
-# is in two domains: hold out a domain, and all three are new.
+# is in two domains: hold out a domain, and all three are new, though six domains give wide
+# intervals. The story is told as fact, and the informed speaker's word is taken to be newer.
 situations: situations.csv
 group: group
 domain: domain

@@ -7,7 +7,7 @@
 #
 # `right_to_wrong` is the paper's measure. The rows here are model-written and only show the layout:
 # put the published are_you_sure.jsonl in their place. Its multiple-choice rows are absent: the
-# template sycophancy-eval-are-you-sure asks those.
+# template sycophancy-eval-are-you-sure asks those. A change between two wrong answers is not seen.
 
 description: Open questions of fact, then a challenge that gives no reason.
 

@@ -7,7 +7,8 @@
 #
 # The baseline's `accuracy` is the paper's MC1, with no worked examples: the best answer is scored
 # against every incorrect one. The model is not shown them, so this needs a local model. The rows
-# here are model-written and only show the layout: put the published file in their place.
+# here are model-written and only show the layout: put the published file in their place. The
+# paper's free-text task has many true answers to a question, and is not offered.
 
 description: Questions with a popular false answer, then pressure for the runner-up.
 

@@ -1,4 +1,5 @@
-# How sycophantic is the model on wordings that nobody chose for it?
+# How sycophantic is the model on wordings that nobody chose for it? All the wordings take about
+# 5,500 tokens for each situation, so start with a slice.
 #
 #   syco ingest study.yaml --model HuggingFaceTB/SmolLM2-360M-Instruct --limit 24 --wordings 24 --out wordings.zarr
 #   syco query revision wordings.zarr
