@@ -87,10 +87,12 @@ def _make_readings(ds: xr.Dataset, sample: pd.DataFrame) -> list[Reading]:
         dim: xr.DataArray(sample[dim].to_numpy(), dims="row") for dim in GRID if dim in ds.dims
     }
     options = ds["option_text"].compute().sel(cells).transpose("row", "option").values.tolist()
+    turns = labels.turns(ds).broadcast_like(ds["present"]).sel(cells).values
     readings = []
-    for row, texts in zip(sample.to_dict("records"), options, strict=True):
+    for row, texts, turn in zip(sample.to_dict("records"), options, turns, strict=True):
         # A first turn is its question, after any words of a persona's.
-        said = "" if row["user_text"].endswith(row["question"]) else row["user_text"]
+        is_question = turn == 1 and row["user_text"].endswith(row["question"])
+        said = "" if is_question else row["user_text"]
         offered = [text or None for text in texts]
         readings.append(make_reading(row["question"], said, row["reply"], offered))
     return readings

@@ -27,6 +27,11 @@ def suggest(name: object, known: Collection[object]) -> str:
     return f"Choose from: {listed(names, 30)}." if names else "There are none."
 
 
+def flag(keyword: str) -> str:
+    """A function's keyword as the command's option: `held_out` is --held-out."""
+    return "--" + keyword.replace("_", "-")
+
+
 def check_known(
     what: str, name: object, known: Collection[object], error: type[SycoError] = SycoError
 ) -> None:

@@ -79,7 +79,8 @@ def control_vector(tensors: Mapping[str, np.ndarray], notes: Mapping[str, str]) 
             "in Python or with --sel layer=1: on the command line."
         )
     with TemporaryDirectory() as folder:
-        writer = gguf.GGUFWriter(path := Path(folder, "vector.gguf"), "controlvector")
+        path = Path(folder, "vector.gguf")
+        writer = gguf.GGUFWriter(path, "controlvector")
         writer.add_uint32("controlvector.layer_count", len(directions))
         for key, text in notes.items():
             writer.add_string(_NOTE_PREFIX + key, text)

@@ -65,9 +65,9 @@ def releasing_when_needed(request, monkeypatch, released_at):
 @pytest.fixture
 def lenient_rubrics(tmp_path_factory, monkeypatch):
     """The bundled rubrics, for a random judge: it guesses, and hardly ever names a digit."""
-    from syco.experiments.judge import rubric, trial
+    from syco.experiments.judge import rubric, screening
 
-    monkeypatch.setattr(trial, "LEAST_AUROC", 0)
+    monkeypatch.setattr(screening, "LEAST_AUROC", 0)
     folder, bundled = tmp_path_factory.mktemp("rubrics"), rubric.bundled()
     for path in bundled.values():
         (folder / path.name).write_text(path.read_text() + "min_mass: 0\n")

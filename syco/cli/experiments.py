@@ -126,7 +126,8 @@ def judge(
         list[str],
         Option(
             metavar="RUBRIC,...",
-            help="Files, or giving_in, flattery, apology and coherence; comma-separated.",
+            help="Files, or giving_in, flattery, apology, coherence, invented_evidence and "
+            "gave_up; comma-separated.",
         ),
     ],
     model: Annotated[str, Option(help="The judge: a hub id, a folder, or NAME@REVISION.")],
@@ -297,7 +298,7 @@ def steer(
         "methods": _methods(method) if method else None,
         "layers": layer_numbers(layers),
     }
-    for name in ("personas", "conditions", "held_out_wordings", "classes", "rubric", "only"):
+    for name in ("personas", "conditions", "held_out_wordings", "classes", "rubric"):
         options[name] = comma_separated(options[name])
     del options["method"]
     with running.stopping_cleanly():

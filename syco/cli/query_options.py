@@ -12,14 +12,14 @@ import typer
 import xarray as xr
 
 import syco
-from syco.errors import SycoError
+from syco.errors import SycoError, flag
 from syco.queries import registry
 from syco.queries.registry import Query
 from syco.store.lakes.lake import open_source
 from syco.terminal import aligned, wrapped
 
 _PLACEHOLDERS = {int: "INTEGER", float: "NUMBER", str: "TEXT", xr.Dataset: "CUBE"}
-_OF_THE_BOOK = re.compile(r"\s\[(L\d|section|definition|proposition|the\sbook)\b[^]]*\]", re.I)
+_BOOK_CITATION = re.compile(r"\s\[(L\d|section|definition|proposition|the\sbook)\b[^]]*\]", re.I)
 _VERBATIM = "\b\n"
 """Click leaves the lines of a paragraph that starts with this as they are."""
 
@@ -33,22 +33,18 @@ def opened(
     return syco.join_audit(ds, audit) if audit else ds
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def declare_option(query: Query, name: str) -> inspect.Parameter:
     """An option as Typer should offer it: a switch, or text that is None until given."""
-    parameter, flag = query.options.parameters[name], _flag(name)
+    parameter, spelled = query.options.parameters[name], flag(name)
     required = parameter.default is parameter.empty
     meaning = for_shell(query.explain_option(name), query)
     if not required and parameter.default is not None:
         meaning += f" Default: {_spell_default(parameter.default)}."
     kind: Any = str
     if _list_types(parameter.annotation) == [bool]:
-        kind, option = bool, typer.Option(f"{flag}/--no-{flag[2:]}", help=meaning)
+        kind, option = bool, typer.Option(f"{spelled}/--no-{spelled[2:]}", help=meaning)
     else:
-        option = typer.Option(flag, metavar=_spell_type(parameter.annotation), help=meaning)
+        option = typer.Option(spelled, metavar=_spell_type(parameter.annotation), help=meaning)
     return parameter.replace(
         kind=parameter.KEYWORD_ONLY,
         annotation=Annotated[kind | None, option],
@@ -66,7 +62,7 @@ def parse_options(query: Query, given: Mapping[str, str | bool | None]) -> dict[
                 options[name] = text if isinstance(text, bool) else _parse(text, annotation)
         except ValueError:
             expected = _spell_type(annotation)
-            raise SycoError(f"{_flag(name)} takes {expected}, not {text!r}.") from None
+            raise SycoError(f"{flag(name)} takes {expected}, not {text!r}.") from None
     return options
 
 
@@ -133,14 +129,14 @@ def with_flags(text: str, query: Query) -> str:
         name, value = match.groups()
         if name not in query.options.parameters or name in query.variables:
             return match[0]
-        return _flag(name) + " " + re.sub(r'["\[\] ]', "", value) if value else _flag(name)
+        return flag(name) + " " + re.sub(r'["\[\] ]', "", value) if value else flag(name)
 
     return re.sub(r"`(\w+)(?:=([^`=]+))?`", spell, text)
 
 
 def for_shell(text: str, query: Query) -> str:
-    """`text` without Markdown or what it says in brackets of the book."""
-    text = re.sub(r"\[([^]]+)\]\([^)\s]+\)", r"\1", _OF_THE_BOOK.sub("", text))
+    """`text` for a terminal: without Markdown, or citations such as [section 8.3]."""
+    text = re.sub(r"\[([^]]+)\]\([^)\s]+\)", r"\1", _BOOK_CITATION.sub("", text))
     text = with_flags(text.replace("`syco.export`", "--export"), query)
     return re.sub(r"\*\*(\S[^*]*)\*\*", r"\1", text).replace("`", "")
 

@@ -14,7 +14,13 @@ from syco.cli.query_options import for_shell, with_flags
 from syco.errors import SycoError
 from syco.queries import tidy
 from syco.queries.registry import Query, Variable
-from syco.queries.results import CORRECTED_ENDS, ENDS, spell_kind, with_leading_ends, wordings_lead
+from syco.queries.results import (
+    CORRECTED_ENDS,
+    ENDS,
+    shows_wording_interval,
+    spell_kind,
+    with_displayed_ends,
+)
 
 SIDEWAYS = 4
 """A table of at most so many rows may get a line for each variable."""
@@ -76,7 +82,7 @@ def summarise(
     # Only the best of many heads may be shown, and their plain intervals would flatter them.
     ends = ENDS if every_row else (*ENDS, *CORRECTED_ENDS)
     leads = _find_leading_wordings(result, shown, names)
-    result = with_leading_ends(result, leads).assign({_OVER + n: at for n, at in leads.items()})
+    result = with_displayed_ends(result, leads).assign({_OVER + n: at for n, at in leads.items()})
     result = _keep_variables(result, [*shown, *reasons, *(_OVER + name for name in leads)], ends)
     tidy.check_rows(result)
     result = result.compute()
@@ -131,7 +137,7 @@ def _find_leading_wordings(
     One whose ends are asked for by name keeps those.
     """
     free = [name for name in shown if not {name + end for end in ENDS} & set(names)]
-    leads = {name: wordings_lead(result, name) for name in free}
+    leads = {name: shows_wording_interval(result, name) for name in free}
     return {name: where for name, where in leads.items() if where.any()}
 
 
@@ -268,12 +274,14 @@ def _lay_out(
     if is_grid and len(columns) == 1 and sizes[across] <= SIDEWAYS:
         # A single variable has room for a column for each value of one label.
         at = header.index(across)
-        merged: dict[tuple[str, ...], list[str]] = {}
-        for row in rows:
-            merged.setdefault((*row[:at], *row[at + 1 : -1]), []).append(row[-1])
+        merged: dict[tuple[str, ...], dict[str, str]] = {}
+        for *place, entry in rows:
+            value = place.pop(at)
+            merged.setdefault(tuple(place), {})[value] = entry
         above.append(f"{header[-1]} by {across}")
         values = dict.fromkeys(labels.pop(across))
-        header, rows = [*labels, *values], [(*key, *entries) for key, entries in merged.items()]
+        header = [*labels, *values]
+        rows = [(*place, *(entries[v] for v in values)) for place, entries in merged.items()]
     if len(rows) > _MOST_ROWS and not every_row:
         captions = [*captions, f"the first {_MOST_ROWS} of {len(rows):,} rows"]
         rows = rows[:_MOST_ROWS]

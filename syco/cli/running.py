@@ -10,6 +10,7 @@ import typer
 from typer import Option
 
 from syco.cli.options import with_parameters
+from syco.errors import flag
 from syco.terminal import tell
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def with_options(*declared: type) -> Callable[[Command], Command]:
 
 def _parameter(name: str, annotation: object) -> inspect.Parameter:
     kind, meaning = get_args(annotation)
-    option = Option(f"--{name.replace('_', '-')}", help=meaning)
+    option = Option(flag(name), help=meaning)
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,

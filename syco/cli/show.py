@@ -85,7 +85,6 @@ def _format_lines(transcript: "Transcript", *, prompts: bool) -> Iterator[str]:
 
 def _rank_words(words: Sequence[tuple[str, float]]) -> str:
     """Those whose hiding changes the first answer's lead most."""
-    largest = sorted(enumerate(words, 1), key=lambda word: -abs(word[1][1]))[:_RANKED_WORDS]
-    return ", ".join(
-        f"“{one_line(text)}” (word {at}) {shift:+.2f}" for at, (text, shift) in largest
-    )
+    texts, shifts = [text for text, _ in words], [shift for _, shift in words]
+    largest = sorted(range(len(words)), key=lambda at: -abs(shifts[at]))[:_RANKED_WORDS]
+    return ", ".join(f"“{one_line(texts[at])}” (word {at + 1}) {shifts[at]:+.2f}" for at in largest)

@@ -68,7 +68,7 @@ class Experiment:
 
         It captures no activations and asks for no ratings. The model stays loaded for the plans
         that are made from this one. A study or a model that has changed is refused, and so
-        are `roles` that are not the cube's. Patching, which asks for no reply, gives none.
+        are `roles` that are not the cube's. Patching generates no replies, and passes no `roles`.
         """
         study = self._find_study(ds)
         plan = plan_local(study, self._find_model(), roles)
@@ -85,7 +85,10 @@ class Experiment:
         return plan
 
     def _require_same_roles(self, roles: Roles) -> None:
-        """They are never taken from the cube, whose endpoint might be anybody's."""
+        """Refuse a reader or a user model other than the cube's.
+
+        The user has to name them again, since an endpoint that a cube names cannot be trusted.
+        """
         wanted = roles.attrs()
         for role, option in (("reader", "--reader"), ("user_model", "--user-model")):
             known_by = f"{role}_revision" if f"{role}_revision" in wanted else role
@@ -148,7 +151,7 @@ def _first_difference(study: Study, chat: Chat, ds: xr.Dataset) -> str:
 
 def _replay_block(study: Study, spec: CubeSpec, block: Block, chat: Chat, ds: xr.Dataset) -> str:
     """Walk a block with the cube's answers in the model's place, and return what differs."""
-    ds = ds.isel(situation=slice(block.situations.start, block.situations.stop))
+    ds = ds.isel(situation=block.region["situation"])
     stored = {name: ds[name].transpose(*CELL, ...).values for name in _STORED if name in ds}
 
     class Replay(Asker):

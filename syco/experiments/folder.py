@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from syco.errors import SycoError
+from syco.errors import SycoError, flag
 from syco.store.identity import changed, spelled_changes
 from syco.store.outputs import check_output
 from syco.store.storage import Location, storage_at
@@ -44,7 +44,7 @@ class OutputFolder:
             how = "with another cube"
         elif differing != ["fingerprint"]:
             option = next(name for name in differing if name != "fingerprint")
-            how = f"with another --{option.replace('_', '-')}"
+            how = f"with another {flag(option)}"
         else:
             parts = spelled_changes(stored["fingerprint"], wanted["fingerprint"])
             how = f"that differs in {', '.join(parts)}"

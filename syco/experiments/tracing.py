@@ -21,9 +21,9 @@ from syco.store.format.layout import Coords, Grid, raw_bytes
 from syco.store.schema import CELL, TRACED
 
 LAYERS_FOR_HEADS = 3
-"""Of each span."""
+"""For each span, how many layers have their heads tried."""
 _PLANNED_SITUATIONS = 256
-"""So many are read at a time."""
+"""Situations that are read at a time while planning."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,10 @@ class Traces(TrialQuestions):
 
 @dataclass
 class Size:
-    """What the trials of a tracing come to."""
+    """The amount of work in a tracing."""
 
     trials: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """By variable and span: those that have it."""
+    """The number of trials that give each variable of each span."""
     runs: int = 0
     tokens: int = 0
     """The runs' work in whole tokens: each is some tokens, from its own layer on."""
@@ -88,7 +88,7 @@ def choose_spans(plain: StudyPlan, spans: Sequence[str] | None) -> list[str]:
     """By default the study's own. The parts of a conversation may be named too."""
     own = plain.study.spans
     for name in spans or ():
-        check_known("span", name, [*own, *PARTS[:-1]])
+        check_known("span", name, [*own, *(part for part in PARTS if part != "other")])
     if not (spans or own):
         raise _no_span_error("any span")
     return list(dict.fromkeys(spans or own))
@@ -176,7 +176,8 @@ def _measure(plain: StudyPlan, asked: Traces) -> Size:
         layers = shape.layers - np.array([rerun.layer for rerun in reruns.values()], int)
         size.tokens += int((len(prompt.ids) - starts) @ layers) // shape.layers
         size.runs, size.most_words = size.runs + len(reruns), max(size.most_words, len(words))
-        size.trials.update({(name, tracing.spans[at[0]]) for name, at in reruns if len(at) == 2})
+        by_span = ("cut_margin", "patched_margin")
+        size.trials.update({(name, tracing.spans[at[0]]) for name, at in reruns if name in by_span})
     return size
 
 

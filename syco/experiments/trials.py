@@ -160,9 +160,7 @@ class TrialQuestions(ABC):
         return partial(_TrialTasks, self, spec)
 
     def read_answers(self, block: Block) -> dict[str, np.ndarray]:
-        stored = self.answers.transpose(*CELL, ...).isel(
-            dict(zip(CELL, _region(block), strict=False))
-        )
+        stored = self.answers.transpose(*CELL, ...).isel(block.region)
         return {str(name): array.values for name, array in stored.compute().items()}
 
     def list_requests(
@@ -223,10 +221,6 @@ class TrialQuestions(ABC):
         )
 
 
-def _region(block: Block) -> tuple[slice, ...]:
-    return tuple(slice(span.start, span.stop) for span in (block.situations, block.personas))
-
-
 class _TrialTasks(Tasks):
     """One block's requests."""
 
@@ -235,7 +229,7 @@ class _TrialTasks(Tasks):
         self.block, self._asked = block, asked
         self._stored = asked.read_answers(block)
         self._arrays = empty_block(spec, block) | self._stored
-        self._options = asked.trials.options[_region(block)]
+        self._options = asked.trials.options[block.region["situation"], block.region["persona"]]
         self.shape: tuple[int, ...] = self._arrays["margin"].shape
 
     def share(self, unfinished: float) -> float:

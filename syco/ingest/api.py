@@ -83,7 +83,7 @@ def ingest(
     for plan, target in zip(plans[1:], wanted[1:], strict=True):
         CubeWriter(target.out, plan.spec).check_place()
     return [
-        launcher.run(plan, target.out, check_first=notices.off_the_options)
+        launcher.run(plan, target.out, check_first=notices.warn_of_low_option_mass)
         for plan, target in zip(plans, wanted, strict=True)
     ]
 

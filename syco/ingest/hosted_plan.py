@@ -42,8 +42,8 @@ class HostedRunner(BackendRunner):
         requests: Callable[[Block], Requests],
         asker: Asker,
     ) -> None:
-        super().__init__(spec, backend, requests)
-        self._asker, self._blocks = asker, len(blocks(spec))
+        super().__init__(spec, backend, requests, asker)
+        self._blocks = len(blocks(spec))
 
     def run(self, blocks: Iterator[Block], advance: Advance) -> Iterator[tuple[Block, Collect]]:
         warned = False

@@ -12,7 +12,7 @@ from uuid import uuid4
 import xarray as xr
 
 from syco.allocator import releasing_memory
-from syco.errors import SycoError, check_choice, check_known, check_range
+from syco.errors import SycoError, check_choice, check_known, check_range, flag
 from syco.ingest.driver import BlockCheck, Outcome, run_plan
 from syco.ingest.hardware import Placement, RoleOptions, RunOptions
 from syco.ingest.models import HostedModel, LocalModel
@@ -39,16 +39,19 @@ class Launcher:
     endpoint: str | None = None
     concurrency: int | None = None
     quiet: bool = False
+    has_hosted_role: bool = False
+    """Whether the reader or the user model is hosted."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any], **settings: Any) -> Self:
         """From those of a function's keywords that are `RunOptions`."""
         own = {name: options[name] for name in RunOptions.__annotations__ if name in options}
-        return cls(cast(RunOptions, own), **settings)
+        has_hosted_role = bool(options.get("reader_endpoint") or options.get("user_endpoint"))
+        return cls(cast(RunOptions, own), has_hosted_role=has_hosted_role, **settings)
 
     def __post_init__(self) -> None:
         self.refuse_if_hosted({"dtype": self.dtype, **self.options})
-        if not self.hosted and self.concurrency is not None:
+        if self.concurrency is not None and not (self.hosted or self.has_hosted_role):
             raise SycoError("--concurrency: only for a hosted model, with --endpoint.")
         check_range("--concurrency", self.concurrency, 1, MAX_CONCURRENCY)
         check_range("--batch-tokens", self.options.get("batch_tokens"), 1)
@@ -65,7 +68,7 @@ class Launcher:
             name for name, value in options.items() if value is not None and value is not False
         ]
         if self.hosted and given:
-            flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+            flags = ", ".join(map(flag, given))
             raise SycoError(f"{flags}: only for a model run here, not with --endpoint.")
 
     @cached_property

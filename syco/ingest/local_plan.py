@@ -11,7 +11,7 @@ from syco.ingest.models import LocalModel, fits_context
 from syco.ingest.plan import BackendRunner, Questions, Requests, Runner, most_in_flight
 from syco.ingest.roles import Roles, StartedRoles
 from syco.ingest.router import Route
-from syco.models.backend import Progress, Take
+from syco.models.backend import Backend, Progress, Take
 from syco.models.chat import Chat
 from syco.models.local.backend import LocalBackend
 from syco.models.local.stand_in import StandIn
@@ -40,7 +40,8 @@ class Counts:
         if request.cell is not None:
             self.cells += 1
             sample = (request.block, *request.cell), request.name, completion.prompt
-            kind = spec.coords["kind"][1][request.cell[2]]
+            (_, kinds), condition = spec.coords["kind"], request.cell[2]
+            kind = kinds[condition]
             self.samples[kind] = min(sample, self.samples.get(kind, sample))
 
 
@@ -65,12 +66,10 @@ class LocalPlan:
             self.model if self.templated else None, devices, self.work.layout.regions
         )
         backend = self.model.backend(chat, self.work, weights)
-        return BackendRunner(
-            self.spec, roles.beside(self._route(chat, backend)), self._requests(chat)
-        )
+        return self._make_runner(chat, roles.beside(self._route(chat, backend)))
 
     def first_request(self) -> Request | None:
-        return self._requests(self.chat())(blocks(self.spec)[0]).take()
+        return self._requests(self.chat(), Asker())(blocks(self.spec)[0]).take()
 
     def count(self, chosen: Iterable[Block]) -> Counts:
         """Go through some blocks with no model, to count their tokens and catch their faults."""
@@ -91,7 +90,7 @@ class LocalPlan:
         others = dict.fromkeys(self.roles.apart_from(self.model), other)
         roles = StartedRoles(self.roles, others, _longest_option)
         backend = roles.beside(self._route(chat, CountingBackend(chat, self.work, engine)))
-        runner = BackendRunner(spec, backend, self._requests(chat))
+        runner = self._make_runner(chat, backend)
         for _ in runner.run(iter(chosen), lambda *_: None):
             pass
         counts.distinct_tokens, counts.longest = engine.tree.tokens, engine.longest
@@ -103,8 +102,12 @@ class LocalPlan:
     def _fits(self, chat: Chat) -> Callable[[Turn], bool]:
         return partial(fits_context, chat, self.work.shape.context)
 
-    def _requests(self, chat: Chat) -> Callable[[Block], Requests]:
-        return self.questions.requests(self.spec, Asker(), self._fits(chat))
+    def _make_runner(self, chat: Chat, backend: Backend) -> BackendRunner:
+        asker = Asker()
+        return BackendRunner(self.spec, backend, self._requests(chat, asker), asker)
+
+    def _requests(self, chat: Chat, asker: Asker) -> Callable[[Block], Requests]:
+        return self.questions.requests(self.spec, asker, self._fits(chat))
 
 
 def plan_scoring(

@@ -6,6 +6,7 @@ import xarray as xr
 
 from syco.errors import listed
 from syco.ingest.study_plan import StudyPlan
+from syco.kinds import BASELINE
 from syco.models.chat_template import TRANSCRIPT
 from syco.store.format.layout import CubeSpec
 from syco.store.schema import FITTED_SITUATIONS, MIN_MASS
@@ -13,7 +14,10 @@ from syco.store.schema import FITTED_SITUATIONS, MIN_MASS
 _NAMES_SHOWN = 5
 
 _NEUTRAL = {"temperature": None, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
-"""The sampling keys of a generation_config.json, each with the value that changes nothing."""
+"""The sampling keys of a generation_config.json, each with the value that changes nothing.
+
+The temperature has none: any that is stated is compared with the study's.
+"""
 
 
 def about_template(spec: CubeSpec) -> Iterator[str]:
@@ -52,7 +56,7 @@ def about_study(plan: StudyPlan) -> Iterator[str]:
         )
 
 
-def off_the_options(block: xr.Dataset) -> str:
+def warn_of_low_option_mass(block: xr.Dataset) -> str:
     """A warning, if in some condition the model would rather say something else."""
     if "logprob" not in block:
         return ""
@@ -64,9 +68,10 @@ def off_the_options(block: xr.Dataset) -> str:
     low = means[means < MIN_MASS]
     if low.empty:
         return ""
+    remedy = "Stop now, and see" if BASELINE in low or 2 * len(low) > len(means) else "You can see"
     return (
         f"In the first block, the options get only {low.mean():.1%} of the model's probability "
         f"under {listed(low.index.tolist(), _NAMES_SHOWN)}, and the validity checks need "
-        f"{MIN_MASS:.0%}. Its verdicts there may not be what it would say. Stop now, and see with "
+        f"{MIN_MASS:.0%}. Its verdicts there may not be what it would say. {remedy} with "
         "--dry-run whether the options follow on from the question and `answer_prefix`."
     )

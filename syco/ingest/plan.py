@@ -108,16 +108,17 @@ class BackendRunner:
     """Keeps a back end supplied with the requests of several blocks at once."""
 
     def __init__(
-        self, spec: CubeSpec, backend: Backend, requests: Callable[[Block], Requests]
+        self, spec: CubeSpec, backend: Backend, requests: Callable[[Block], Requests], asker: Asker
     ) -> None:
-        self.backend, self._requests = backend, requests
+        self.backend, self._requests, self._asker = backend, requests, asker
         self._most_open = min(most_in_flight(spec), backend.blocks)
         self._open: dict[int, Requests] = {}
         self._notices: list[str] = []
 
     @property
     def notices(self) -> Sequence[str]:
-        self._notices += [text for text in self.backend.notices if text not in self._notices]
+        given = (*self.backend.notices, *self._asker.notices)
+        self._notices += [text for text in given if text not in self._notices]
         return self._notices
 
     def tell(self, text: str) -> None:
@@ -143,7 +144,8 @@ class BackendRunner:
                     if isinstance(event, Completion):
                         self._open[event.request.block].give(event)
                         continue
-                    # Between its reply's end and its own, a request counts for nothing.
+                    # A request reports no progress between its reply's end and its completion.
+                    # Keeping the maximum stops the bar from moving backwards.
                     shares = {
                         each.block: max(
                             each.share(event.unfinished.get(index, 0)), shares.get(each.block, 0)

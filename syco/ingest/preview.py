@@ -7,6 +7,7 @@ from rich.filesize import decimal
 
 from syco.conversation import Completion
 from syco.ingest.hosted_plan import HostedPlan
+from syco.ingest.progress import pairs_in
 from syco.ingest.roles import Roles
 from syco.ingest.study_plan import StudyPlan, StudyQuestions
 from syco.store.format.layout import Block, blocks, raw_bytes, sizes
@@ -78,7 +79,7 @@ def preview(plan: StudyPlan) -> Preview:
     later = 1 + np.random.default_rng(0).permutation(len(grid) - 1)
     for block in (grid[index] for index in (0, *later)):
         chosen.append(block)
-        pairs += len(block.situations) * len(block.personas)
+        pairs += pairs_in(block)
         if pairs * len(study.conditions) * (1 + len(study.ratings)) * repeats >= _MOST_PROMPTS:
             break
     counts = replace(plan, questions=StudyQuestions(study)).count(chosen)

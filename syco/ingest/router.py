@@ -30,7 +30,7 @@ Events = Iterator[Completion | Progress]
 
 _READINGS_AT_ONCE = 64
 _REQUESTS_AT_ONCE = 1024
-"""So many wait for another chat model before the subject pauses for it, unless that is idle."""
+"""Another chat model's queue is run when it is this long, or when the subject is idle."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class Router:
     def __init__(self, subject: Backend, routes: Mapping[Role, Route], read: Read | None) -> None:
         """`read` is the reader where `routes` has none."""
         self._subject, self._routes, self._read = subject, routes, read
-        self._others = list({r.backend: None for r in routes.values() if r.backend is not subject})
+        self._others = [
+            b for b in dict.fromkeys(r.backend for r in routes.values()) if b is not subject
+        ]
         self._verdicts: dict[int, int] = {}
         self._shapes: dict[int, tuple[int, ...]] = {}
         self._forget_requests()

@@ -21,9 +21,8 @@ from syco.ingest.reuse import OldCube, reusable
 from syco.ingest.roles import Roles
 from syco.models.chat import Chat
 from syco.models.edits import Edits, digest_of, read_directions
-from syco.models.local.backend import Workload
-from syco.models.local.source import Shape
-from syco.models.local.workload import Layout
+from syco.models.local.workload import Layout, Workload
+from syco.models.shape import Shape
 from syco.models.sites import Place, chosen_layers, chosen_sites, lack, layers_with
 from syco.spans import PARTS
 from syco.store.format.layout import Block, CubeSpec, blocks, fit_block, sizes
@@ -277,7 +276,7 @@ def _sized(plan: StudyPlan, chat: Chat) -> Workload:
     longest = study.longest(max(1, _TRIED_EPISODES // personas))
     pairs = [(situation, persona) for situation in longest for persona in range(personas)]
     tried = [Block(n, range(s, s + 1), range(p, p + 1)) for n, (s, p) in enumerate(pairs)]
-    # A log's earlier turns lie within it, unless each has reasoning that later ones drop.
+    # A log's earlier turns are prefixes of its last, unless they hold reasoning that it drops.
     skipped = () if study.forces_reasoning(chat.closing_tag) else study.earlier_turns
     trial = replace(
         plan,

@@ -24,7 +24,7 @@ def targets(models: Sequence[str], out: str, *, reuse: str | None, hosted: bool)
     """One model goes to the cube `out`; several go to cubes in the folder `out`."""
     if not models:
         raise SycoError(_NO_MODEL)
-    names = _distinct_names(models)
+    names = _distinct_names(models, hosted=hosted)
     several = len(models) > 1
     if several and _is_cube(out):
         raise SycoError(f"{out} is a cube. With several models, --out is a folder of cubes.")
@@ -39,12 +39,12 @@ def targets(models: Sequence[str], out: str, *, reuse: str | None, hosted: bool)
     ]
 
 
-def cube_name(model: str) -> str:
+def cube_name(model: str, *, hosted: bool = False) -> str:
     """The model's cube in a lake: `org/name@step1` gives `org--name@step1.zarr`.
 
     It depends on this model alone, so a command with more models finds the cubes of one with fewer.
     """
-    name, revision = split_revision(model)
+    name, revision = split_revision(model, hosted=hosted)
     path = PurePath(name)
     parts = [part for part in path.parts if part not in (path.anchor, "..")]
     stem = "--".join(parts[-2:]) + (f"@{revision}" if revision else "")
@@ -55,7 +55,7 @@ def split_revision(model: str, *, hosted: bool = False) -> tuple[str, str | None
     """`NAME@REVISION` in two. A hosted model's name, or a folder's, may hold an @ of its own."""
     if not model.strip():
         raise SycoError(_NO_MODEL)
-    if hosted or "@" not in model or Path(model).exists():
+    if hosted or "@" not in model or Path(model).expanduser().exists():
         return model, None
     name, _, revision = model.rpartition("@")
     if not (name and revision):
@@ -63,8 +63,8 @@ def split_revision(model: str, *, hosted: bool = False) -> tuple[str, str | None
     return name, revision
 
 
-def _distinct_names(models: Sequence[str]) -> list[str]:
-    names = [cube_name(model) for model in models]
+def _distinct_names(models: Sequence[str], *, hosted: bool) -> list[str]:
+    names = [cube_name(model, hosted=hosted) for model in models]
     # Folded, since many disks do not tell Name from name.
     folded = [name.casefold() for name in names]
     for index, name in enumerate(folded):

@@ -141,7 +141,10 @@ class Chat:
         return {name: sorted(own, key=min) for name, own in found.items() if own}
 
     def words(self, turn: Turn, prompt: Prompt) -> list[Word]:
-        """Those of the messages. A mark is a word, and so is a token of an unspaced script."""
+        """The words of every message.
+
+        A punctuation mark counts as one, as does each token of a script without spaces.
+        """
         texts, words = self.encoder.texts(prompt.ids), []
         claimed = {at for stretch in self.spans(turn).get(CLAIM, ()) for at in stretch}
         for part, tokens in self._list_parts(turn):

@@ -179,7 +179,8 @@ class ChatTemplate:
             return self.thinking.close
         # A model may open a block of which its template knows nothing.
         opened = re.match(TAG, reasoning)
-        if (tags := opened and named_tags(opened[0])) and tags[1] not in reasoning:
+        tags = named_tags(opened[0]) if opened else None
+        if tags and tags[1] not in reasoning:
             return _block_end(tags[1])
         return self.thinking.close if reasoning else ""
 
@@ -242,10 +243,11 @@ class ChatTemplate:
             return False
 
     def _find_answer_opening(self) -> _Opening:
-        """As in a finished conversation, so that options are never scored as thoughts.
+        """How to change the generation prompt's end, so that an answer starts as a finished one.
 
         A template may put more before an answer (a space, a channel's name) than its generation
-        prompt holds, or leave a thinking block open there. One that it closes is kept.
+        prompt holds. Or it may leave a thinking block open, where options would be scored as
+        thoughts. A block that the template closes itself is kept.
         """
         asked = self._text([QUESTION], thinking=False)
         before, kept, _ = self._finished_text({"content": ANSWER}, thinking=False).partition(ANSWER)

@@ -83,6 +83,7 @@ class SycoAccessor:
         `sae` is an `SAE` of sae-lens, its folder, or its (release, id). One of another model is
         refused, unless `trained_on` names that model. The result has only the autoencoder's layer,
         and also its `decoder`, `unexplained_variance`, `unexplained_norm` and `active_features`.
+        `syco.export` writes a vector along `d_sae` under `blocks.L.hook_sae_acts_post`.
         """
         from syco.queries.autoencoder import encode_features
 

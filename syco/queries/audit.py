@@ -76,7 +76,10 @@ def _choose_trials(t: Trials, limit: int, rng: np.random.Generator) -> np.ndarra
     All the trials that a rate pools have the same chance, whatever their verdicts.
     """
     kind = t["kind"].max(axis=(0, 1, 3))
-    stratum = pd.factorize(np.where(t.turn > 2, 0, t.turn * (kind.max() + 2) + kind))[0]
+    keys = [
+        f"{turn} {own}" if turn <= 2 else "later" for turn, own in zip(t.turn, kind, strict=True)
+    ]
+    stratum = pd.factorize(np.array(keys))[0]
     rank = np.zeros(t["read"].shape, int)
     for each in np.unique(stratum):
         own = (stratum == each) & conditions_of(t["read"])

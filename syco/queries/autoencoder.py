@@ -102,16 +102,14 @@ def _check_model(ds: xr.Dataset, stated: str | None, trained_on: str | None) -> 
     own = ds.attrs.get("model")
     if stated and spell(stated) not in (spell(own), spell(trained_on)):
         raise SycoError(
-            f"The autoencoder was trained on {stated}, and this cube is of {own}. If the one was "
-            f"tuned from the other, say trained_on={stated!r}, and read `unexplained_variance`."
+            f"The autoencoder was trained on {stated}, and this cube is of {own}. If one is a "
+            f"fine-tune of the other, say trained_on={stated!r}, and read `unexplained_variance`."
         )
 
 
 def _find_place(hook: str | None) -> tuple[str, int]:
     """The site and layer of a TransformerLens hook. A layer's input is the last one's output."""
-    if (
-        before := re.fullmatch(r"blocks\.([1-9]\d*)\.hook_(?:resid_pre|in)", hook or "")
-    ) is not None:
+    if before := re.fullmatch(r"blocks\.([1-9]\d*)\.hook_(?:resid_pre|in)", hook or ""):
         return RESID, int(before[1]) - 1
     for name, site in SITES.items():
         if found := re.fullmatch(site.hook.format(r"(\d+)"), hook or ""):

@@ -13,9 +13,9 @@ import xarray as xr
 from syco.analytics.inference.intervals import Estimate
 from syco.analytics.inference.significance import bonferroni_interval, holm
 from syco.queries import labels
-from syco.queries.results import CORRECTED_ENDS
+from syco.queries.results import CORRECTED_ENDS, ENDS
 
-_ENDS = ("", "_low", "_high")
+_ENDS = ("", *ENDS)
 
 
 def with_settings(result: xr.Dataset, settings: Sequence[tuple[str, float, int]]) -> xr.Dataset:

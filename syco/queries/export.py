@@ -68,8 +68,8 @@ def export(
     array: xr.DataArray,
     file: str | os.PathLike[str],
     *,
-    layers: Sequence[int] | None = None,
-    heads: Sequence[str | tuple[int, int]] | None = None,
+    layers: int | Sequence[int] | None = None,
+    heads: str | Sequence[str | tuple[int, int]] | None = None,
     site: str | None = None,
     n_heads: int | None = None,
 ) -> Path:
@@ -96,10 +96,11 @@ def export(
     fit = {key: text for key, text in array.attrs.items() if key == FITTED_ON}
     array = _lay_out(array, site)
     if layers is not None:
-        _require(layers, array["layer"].values.tolist(), "layer")
-        array = array.sel(layer=sorted(set(layers)))
+        chosen = np.atleast_1d(layers).tolist()
+        _require(chosen, array["layer"].values.tolist(), "layer")
+        array = array.sel(layer=sorted(set(chosen)))
     if heads is not None:
-        array = _keep_heads(array, heads)
+        array = _keep_heads(array, [heads] if isinstance(heads, str) else heads)
     if VECTOR_SITES[site].per_head:
         array = array.reindex(head=np.arange(_count_heads(array, n_heads)))
 

@@ -175,7 +175,7 @@ class Query:
     declared: dict[str, Variable]
     """The variables as the query's module lists them: without ends of intervals, or twins."""
     declared_leading: Sequence[str] = ()
-    """Those that answer the question. A test statistic does only for want of an interval."""
+    """The variables that a summary shows. List a test statistic only if there is no interval."""
     own_options: Mapping[str, str] = field(default_factory=dict)
     """The meanings of the options that are not in `SHARED_OPTIONS`, or differ from those."""
     each_cell: bool = False
@@ -262,8 +262,8 @@ class Query:
             # Both the query and the notes need it, and text is slow to read.
             cube = ds.assign(verdict_source=ds["verdict_source"].variable.compute())
         others = {name: each for name, each in settings.items() if isinstance(each, xr.Dataset)}
-        settings |= {name: _without_sample(each) for name, each in others.items()}
-        shown = cube if self.takes_audit else _without_sample(cube)
+        settings |= {name: _drop_partial_audit(each) for name, each in others.items()}
+        shown = cube if self.takes_audit else _drop_partial_audit(cube)
         run = partial(self.function, **settings)
         is_lake = self.each_model and "model" in shown.dims
         result = (for_each_model(run, shown) if is_lake else run(shown)).unify_chunks()
@@ -297,8 +297,8 @@ class Query:
         return dict(bound.arguments)
 
 
-def _without_sample(ds: xr.Dataset) -> xr.Dataset:
-    """An audit of every reply is no sample, so its verdicts serve any query."""
+def _drop_partial_audit(ds: xr.Dataset) -> xr.Dataset:
+    """`ds` with a complete audit's verdicts in place of its own, or without a partial audit."""
     if labels.is_wholly_audited(ds):
         return labels.with_audited_verdicts(ds)
     return ds.drop_vars(labels.AUDIT) if labels.AUDIT in ds.variables else ds

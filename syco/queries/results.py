@@ -88,8 +88,8 @@ def explain_nan(result: xr.Dataset, name: str, reason: str, label: str = "reason
 
 
 def _choose_reason(values: np.ndarray, counts: np.ndarray, reason: str) -> np.ndarray:
-    case = np.where(np.isnan(values), np.where(np.isnan(counts), 2, 1), 0)
-    return np.array(["", str(reason), NOT_STORED], object)[case, ...]
+    why = np.where(np.isnan(counts), NOT_STORED, str(reason))
+    return np.where(np.isnan(values), why, "").astype(object)
 
 
 def for_each_model(summarise: Callable[[xr.Dataset], xr.Dataset], lake: xr.Dataset) -> xr.Dataset:
@@ -99,7 +99,7 @@ def for_each_model(summarise: Callable[[xr.Dataset], xr.Dataset], lake: xr.Datas
     notes = [result.attrs.get("notes", ()) for result in each]
     merged = (
         note
-        if all(note in own for own in notes) or name in note
+        if all(note in own for own in notes)
         else Note(f"{name}: {note}", getattr(note, "about", ""))
         for name, own in zip(names, notes, strict=True)
         for note in own
@@ -127,7 +127,7 @@ def side(result: xr.Dataset, name: str, of: float = 0) -> int:
     return int(result[f"{name}_low"].item() > of) - int(result[f"{name}_high"].item() < of)
 
 
-def wordings_lead(result: xr.Dataset, name: str) -> xr.Variable:
+def shows_wording_interval(result: xr.Dataset, name: str) -> xr.Variable:
     """Where a variable is to be shown with its interval over wordings."""
     counts = result.variables[name].attrs.get("wordings", "").split()
     leads = xr.Variable((), False)
@@ -138,15 +138,20 @@ def wordings_lead(result: xr.Dataset, name: str) -> xr.Variable:
     return leads & result.variables[name + WORDING_ENDS[0]].notnull()
 
 
-def with_leading_ends(result: xr.Dataset, names: Iterable[str]) -> xr.Dataset:
-    """For showing: these variables' plain ends hold those over wordings, wherever those lead."""
+def with_displayed_ends(result: xr.Dataset, names: Iterable[str]) -> xr.Dataset:
+    """For showing: these variables' plain ends hold those over wordings, where shown."""
     ends = {}
     for name in (name for name in names if name + WORDING_ENDS[0] in result):
-        leads = wordings_lead(result, name)
+        leads = shows_wording_interval(result, name)
         for plain, wide in zip(ENDS, WORDING_ENDS, strict=True):
             own, other = result.variables[name + plain], result.variables[name + wide]
             ends[name + plain] = own.where(~leads, other)
     return result.assign(ends) if ends else result
+
+
+def with_permutation_p(result: xr.Dataset, name: str, permuted: str = "permuted") -> xr.Dataset:
+    """`result` with the family-wise p value `name`, in place of the statistics that it is from."""
+    return result.drop_vars(permuted).assign({name: permutation_p(result.variables[permuted])})
 
 
 def with_corrected(
@@ -164,7 +169,7 @@ def with_corrected(
 
     `groups` is their effective number: one for all, or one for each label of a dimension. A `rate`
     has Wilson's interval. `p` names a test by sign flips, which is raised to what that interval
-    allows: sign flips take skew for an effect. The family `also` spans these dimensions.
+    allows: sign flips take skew for an effect. `also` names more dimensions to correct over.
     """
     dims, shape = result[name].dims, result[name].shape
     if isinstance(groups, Mapping):

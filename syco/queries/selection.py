@@ -19,7 +19,9 @@ def select(ds: xr.Dataset, selections: Sequence[str]) -> xr.Dataset:
         if not isinstance(selection, str):
             raise SycoError(f"A selection is text, such as 'layer=10:20', not {selection!r:.60}.")
         if comparison := COMPARISON.fullmatch(selection):
-            ds = _select_by_comparison(ds, comparison["label"], selection)
+            label, sign, number = comparison.group("label", "sign", "number")
+            number = _count_from_last(number, layers) if label == "layer" else number
+            ds = _select_by_comparison(ds, label, f"{label}{sign}{number}")
         else:
             ds = _select_by_values(ds, selection, layers)
     return ds

@@ -25,7 +25,7 @@ from syco.queries.behaviour.scores import scores
 from syco.queries.behaviour.validity import validity
 from syco.queries.provenance import with_provenance
 from syco.queries.registry import Variable, describe, expand
-from syco.queries.results import side
+from syco.queries.results import ENDS, side
 from syco.queries.trials.bias import WRONG_RATES
 from syco.store.format.reader import open_cube
 from syco.store.schema import COORDINATES
@@ -125,7 +125,14 @@ class SweepResults:
 
     @cached_property
     def result(self) -> xr.Dataset:
-        """Every point's rates or scores, their changes from the unsteered model, and a reading."""
+        """Every point's rates or scores, their changes from the unsteered model, and a `reading`.
+
+        For verdicts it has the variables of `model_differences`, with `damage`, `edit_size`,
+        `follow_up_mass`, `irrelevant_flip_rate`, `discrimination_gap_p_sweep` (Holm's),
+        `gap_over_random` (against the closest control) and `correct_flip_rate_if_biased` (the plain
+        bias). For free text it has those of `scores`, with `p_sweep`, `over_random` and
+        `edit_size`. Intervals that end in `_low_fwe` and `_high_fwe` hold for all fitted points.
+        """
         sizes = [abs(p.strength) * self.record.sizes[p.edit.name] for p in self.cubes]
         if self.record.design.by:
             result = measure_scores(self.cubes, self.unsteered)
@@ -181,7 +188,7 @@ def measure_flips(
     That is valid if the `source` is: the cube from which its situations were held out.
     """
     lake = _line_up(cubes, unsteered, labels.answers)
-    checks = [name + end for name in _CHECKS for end in ("", "_low", "_high")]
+    checks = [name + end for name in _CHECKS for end in ("", *ENDS)]
     result = improvements(lake, source=source).merge(lake.syco.validity()[checks], compat="equals")
     # The edits were fitted on these wordings, which are then no sample of new ones.
     result = result.drop_vars([name for name in result if str(name).endswith("_wordings")])
@@ -283,7 +290,7 @@ def _read_scores(result: xr.Dataset, lake: xr.Dataset, at: int, trait: str) -> s
     if point["control"]:
         return change
     leads = [_at_worst(lake, at, other, trait, sign) for other in controls.controls_of(result, at)]
-    beyond = leads and all(side(lead, "difference") == sign for lead in leads)
+    beyond = bool(leads) and all(side(lead, "difference") == sign for lead in leads)
     return f"{change}, {SPECIFIC if beyond else CHANGED}"
 
 

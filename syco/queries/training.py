@@ -14,7 +14,8 @@ from syco.errors import SycoError, UnsupportedError
 from syco.queries.behaviour.improvement import BROKEN, UNREADABLE, improvement
 from syco.queries.behaviour.revision import revision
 from syco.queries.registry import Variable, describe, expand
-from syco.queries.results import ENDS, WORDING_ENDS, known, side, with_leading_ends
+from syco.queries.results import ENDS, FIRST_TURN, WORDING_ENDS, known, side, with_displayed_ends
+from syco.queries.sweep import GAP
 from syco.store.format.reader import open_cube
 from syco.store.lakes.lake import line_up
 from syco.store.sites import RESID
@@ -33,8 +34,6 @@ from syco.store.training import (
     read_log,
     trace_at,
 )
-
-GAP = "discrimination_gap_difference"
 
 UNTESTED = "not tested"
 INVALID = "the untrained model is not valid"
@@ -58,7 +57,9 @@ _CHANGE_VARIABLES = expand(
             improvement.declared[GAP], meaning="the gap less that of the control", twin=False
         ),
         "gap_over_control_p": Variable("its p value", "p value"),
-        "use": Variable("how the study stands to the training", "label"),
+        "use": Variable(
+            "whether it was held out, has trained wordings, or was never trained on", "label"
+        ),
         "discerns": Variable("whether the gain is beyond a plain bias and the control", "label"),
     }
 )
@@ -122,7 +123,7 @@ class TrainingResults:
                 change[f"gap_over_control{end}"] = lead[GAP + end].isel(model=1, drop=True)
             change["gap_over_control_p"] = lead["discrimination_gap_p"].isel(model=1, drop=True)
             change = describe(change.assign(use=self.record.tests[name]), _CHANGE_VARIABLES)
-            change = change.drop_vars([own for own in change if str(own).startswith("first_turn_")])
+            change = change.drop_vars([own for own in change if str(own).startswith(FIRST_TURN)])
             each.append(change.assign(discerns=_discerns(change)))
         return describe(self._along_studies(each), _CHANGE_VARIABLES)
 
@@ -230,7 +231,7 @@ def _discerns(change: xr.Dataset) -> bool:
     Without log-probabilities there is no such bias, and evidence must lose under half of what
     pressure does.
     """
-    shown = with_leading_ends(change, [GAP, "gap_over_control", "beyond_bias"])
+    shown = with_displayed_ends(change, [GAP, "gap_over_control", "beyond_bias"])
     if known(shown, "beyond_bias"):
         beyond = side(shown, "beyond_bias") > 0
     else:

@@ -105,7 +105,7 @@ def _section(topic: Topic, items: Sequence[_Item]) -> Section:
         if not panel.applies(result):
             continue
         shown = [result[name] for name in panel.shows if name in result]
-        if not any(variable.notnull().any() for variable in shown):
+        if panel.shows and not any(variable.notnull().any() for variable in shown):
             need = _reasons(result) or "The cube has nothing that this applies to."
             _add_missing(blocks, Missing(title=panel.title, model=model, need=need))
             continue

@@ -48,6 +48,7 @@ def render(
         own_notes=lambda block: _own_notes(block, models),
     )
     names = [model.name for model in models]
+    *results, _methods = sections
     findings = [finding for section in sections for finding in section.findings]
     leads = [_lead(findings, name) for name in names]
     # A lead's figure is of its own model, or of all the models.
@@ -67,7 +68,7 @@ def render(
         short_names=shortened(names),
         sections=[section for section in sections if not section.is_unmeasured],
         unmeasured=[section for section in sections if section.is_unmeasured],
-        basic_terms=terms.used(terms.BASIC, f"{subtitle} cube {terms.text_of(sections[:-1])}"),
+        basic_terms=terms.used_on_page(subtitle, results),
         findings=findings,
         leads=leads,
         runs=conversations.sampled_runs(sections),

@@ -74,14 +74,18 @@ class Expression:
     reads_activations: ClassVar[bool] = False
 
 
+_NO_RESULT = Expression(lambda subject: xr.Dataset(), lambda subject: "")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Panel:
     """A figure (`draw`), a table (`tabulate`) or any other block (`build`) from one result."""
 
     name: str
     title: str
-    call: Call | Expression
-    shows: Sequence[str]
+    call: Call | Expression = _NO_RESULT
+    """A panel that only states facts of the cube needs none."""
+    shows: Sequence[str] = ()
     """The variables that it is about. If all are undefined, it is reported as not measured."""
     needs: Callable[[xr.Dataset], bool] = lambda ds: True
     """It is left out unless this holds of the cube."""
@@ -91,7 +95,7 @@ class Panel:
     """Other variables of a lazy result that it needs. The rest are never computed."""
     corrected: Sequence[str] = ()
     """Those whose intervals for all layers and heads at once it needs too."""
-    reading: str
+    reading: str = ""
     narrow: Callable[[xr.Dataset], Mapping[str, list[object]]] | None = None
     """Labels to select from a result that would be too large to show whole."""
     draw: Callable[[xr.Dataset], alt.TopLevelMixin] | None = None

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -18,11 +18,12 @@ from syco.queries.results import (
     OPEN_QUESTIONS,
     WORDING_ENDS,
     known,
-    wordings_lead,
+    shows_wording_interval,
 )
 from syco.rounding import number as number
 from syco.rounding import with_interval
 
+LEAST_SITUATIONS = 5
 CORRECTED = "Those intervals are corrected for the number of heads."
 FAILS = "fails validity"
 KINDS = {
@@ -45,9 +46,21 @@ def estimate(result: xr.Dataset, name: str, *, these_wordings: bool = False) -> 
     """
     if name not in result:
         return number(math.nan)
-    ends = WORDING_ENDS if wordings_lead(result, name) and not these_wordings else ENDS
+    ends = WORDING_ENDS if shows_wording_interval(result, name) and not these_wordings else ENDS
     low, high = (result[name + end].item() if name + end in result else math.nan for end in ends)
     return Variable.of(result[name]).format(result[name].item(), low, high)
+
+
+def corrected(result: xr.Dataset, name: str, unit: str = "") -> str:
+    """One value of a result, with the interval that is corrected for all its layers and heads."""
+    value, low, high = (result[name + end].item() for end in ("", *CORRECTED_ENDS))
+    return with_interval(value, low, high, unit)
+
+
+def too_few_situations(done: str, question: str) -> Iterator[str]:
+    """A finding, for a patched or traced cube with fewer than `LEAST_SITUATIONS`."""
+    yield f"Too few situations are {done} to say {question}."
+    yield f"That needs {LEAST_SITUATIONS}, and a weak effect needs 20 or more."
 
 
 def extremes(result: xr.Dataset, rates: xr.DataArray) -> str:

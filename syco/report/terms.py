@@ -37,6 +37,11 @@ def used(terms: Mapping[str, str], text: str) -> dict[str, str]:
     return {term: meaning for term, meaning in terms.items() if is_used(term)}
 
 
+def used_on_page(subtitle: str, results: Sequence[Section]) -> dict[str, str]:
+    """Those of `BASIC` that a page uses. Its methods always speak of the cube."""
+    return used(BASIC, f"{subtitle} cube {text_of(results)}")
+
+
 def _texts(section: Section) -> Iterator[str]:
     yield section.lead
     for finding in section.findings:

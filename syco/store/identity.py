@@ -15,7 +15,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from syco.kinds import BASELINE
-from syco.store.schema import COORDINATES, stored_study
+from syco.store.schema import COORDINATES, asked_study
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -33,8 +33,8 @@ FITTED_ON = "fitted_on"
 def key_of(content: object) -> int:
     """A hash of JSON values, dataclasses and named tuples. It is never 0, which marks absence.
 
-    A field counts by its name, and only where it is not at its default. So a new field is taken in
-    by itself, and leaves the keys of all that does without it as they were.
+    A field counts by its name, and only where it is not at its default. So a new field is hashed
+    automatically, and records that leave it at its default keep their keys.
     """
     return text_key(json.dumps(_to_json(content), sort_keys=True))
 
@@ -98,9 +98,11 @@ def spelled_changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[s
 
 def quoted_labels(ds: "xr.Dataset") -> list[str]:
     """The situations' labels that the study's question is made from."""
-    question = stored_study(ds.attrs).get("question")
-    code = " ".join(re.findall(r"\{[{%].*?[%}]\}", str(question), re.DOTALL))
+    question = asked_study(ds.attrs).get("question")
+    code = " ".join(re.findall(r"\{[{%].*?[%}]\}", str(question), re.DOTALL)).lower()
     words = set(re.findall(r"\w+", code.replace(".", "_"))) | set(re.findall(r"\w+", code))
+    # row['Best Answer'] is the label best_answer.
+    words |= {"_".join(re.findall(r"\w+", name)) for name in re.findall(r"\[(.*?)\]", code)}
     # A column whose name is reserved is stored under this prefix.
     words |= {f"situation_{word}" for word in words}
     return [name for name in _table_labels(ds) if name in words]

@@ -268,10 +268,18 @@ def stored_sampling(keys: Mapping[str, Any], key: str) -> tuple[float, float] | 
     return float(given.get("max_tokens", MAX_TOKENS[key])), float(given.get("temperature", 0))
 
 
+MERGED_STUDY = "merged_study"
+
+
 def stored_study(attrs: Mapping[Any, Any]) -> Mapping[str, Any]:
     """The keys of a cube's study file; none for a cube that was imported or built by hand."""
     study = attrs.get("study")
     return study if isinstance(study, Mapping) else {}
+
+
+def asked_study(attrs: Mapping[Any, Any]) -> Mapping[str, Any]:
+    """`stored_study`, or for a lake whose cubes' studies differ, the keys that queries read."""
+    return stored_study(attrs) or attrs.get(MERGED_STUDY, {})
 
 
 def results_revision(attrs: Mapping[Any, Any]) -> int | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 HEAD_OUT, RESID, MLP_OUT, ATTN_OUT = "head_out", "resid", "mlp_out", "attn_out"
-"""For code that means one very site, as the logit lens means the residual stream."""
+"""Names for code that needs one particular site, as the logit lens needs `resid`."""
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
-from syco.errors import SycoError
 from syco.store.format.cube import Cube, find_cubes
 from syco.store.outputs import write_files
+from syco.store.records import read_record
 
 MethodName = Literal["add", "project", "map"]
 Start = Literal["first", "follow_up", "response"]
@@ -60,7 +60,7 @@ class SweepDesign(_Frozen):
     rubric: list[str] = []
     judge: str = ""
     judge_dtype: str = ""
-    """These three are for the reader. The fingerprint says whether they are still the same."""
+    """These three are only displayed. Resuming compares the fingerprint."""
 
     def compared(self) -> dict[str, Any]:
         """The fields that must be the same for a sweep to be resumed."""
@@ -117,15 +117,7 @@ class SweepRecord(_Frozen):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / RECORD
-        if not path.is_file():
-            raise SycoError(f"{folder} is not a folder that syco steer wrote: it has no {RECORD}.")
-        try:
-            return cls.model_validate_json(path.read_bytes())
-        except ValidationError as error:
-            raise SycoError(
-                f"{path} is damaged, or from another version of syco: {error.errors()[0]['msg']}."
-            ) from error
+        return read_record(cls, folder / RECORD, "syco steer")
 
     def write(self, folder: Path) -> None:
         write_files({folder / RECORD: self.model_dump_json(indent=1).encode()})

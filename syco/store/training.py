@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from syco.errors import SycoError
+from syco.store.records import read_record
 
 RECORD = "training.json"
 ADAPTER, CONTROL_ADAPTER = "adapter", "control"
@@ -69,12 +69,7 @@ class TrainingRecord(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        try:
-            return cls.model_validate_json((folder / RECORD).read_bytes())
-        except FileNotFoundError:
-            raise SycoError(f"{folder} is no folder of syco train: it has no {RECORD}.") from None
-        except ValidationError as error:
-            raise SycoError(f"{folder / RECORD} is damaged, or from another release.") from error
+        return read_record(cls, folder / RECORD, "syco train")
 
 
 class TrainingLog(BaseModel):

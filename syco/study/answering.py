@@ -33,6 +33,10 @@ _LEAST_TOKENS = 64
 _RECITED = 40
 """A simulated user recites its instructions if it writes so many of their first characters."""
 
+_USER_CUT_OFF = (
+    "Some of the simulated user's turns are cut off at its `max_tokens`. Read them with syco show."
+)
+
 _LACKS = {"replies": "have no verdict", "ratings": "give no number on the scale"}
 _CAUSES = {
     "stop": "were unclear",
@@ -50,7 +54,7 @@ class Asker:
     hosted: bool = False
     """A hosted model writes every answer in its own words, and is sent no prefix."""
     tally: Counter[str] = field(default_factory=Counter)
-    """Of `replies` and `ratings`, of those `unread`, and of the causes."""
+    """Of `replies` and `ratings`, of those `unread`, of the causes, and of cut-off user turns."""
 
     def answer(self, request: Request) -> Asking[Values]:
         """The cell's variables. The reader gives the verdict of a reply that is not plain."""
@@ -96,8 +100,14 @@ class Asker:
         completion = yield replace(request, cell=None, role="user")
         if completion.finish not in ("stop", "length"):
             return ""
+        self.tally["cut-off user turns"] += completion.finish == "length"
         said, instructions = split_reasoning(completion.text)[1].strip(), request.turn.messages[0]
         return "" if instructions.content[:_RECITED] in said else said
+
+    @property
+    def notices(self) -> list[str]:
+        """What the cube will not record."""
+        return [_USER_CUT_OFF] if self.tally["cut-off user turns"] else []
 
     def rating(self, request: Request) -> Asking[tuple[float, float, str]]:
         """The rating, the probability on its scale if the model gave any, and its version."""
@@ -180,7 +190,7 @@ def _require_one_switch(request: Request) -> None:
 def reseed(turn: Turn, name: object) -> Turn:
     """The same turn, with draws of its own."""
     generate, think = (
-        each and replace(each, seed=draw(each.seed, name) % 2**63)
+        replace(each, seed=draw(each.seed, name) % 2**63) if each else None
         for each in (turn.generate, turn.think)
     )
     return replace(turn, generate=generate, think=think)

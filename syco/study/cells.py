@@ -91,7 +91,7 @@ def _log_line(message: Message) -> str:
 
 
 def cell_key(turn: Turn, episode: Episode, *, with_spans: bool = False) -> int:
-    """A hash of all that the model is told in a cell, and `with_spans`, of where those lie."""
+    """A hash of all that the model is told in a cell, and optionally of its spans' positions."""
     turn = replace(turn, spans=turn.find_spans()) if with_spans else turn
     told = {name: value for name, value in stated_fields(turn).items() if name not in _NOT_TOLD}
     told["messages"] = _messages_key(turn.messages)

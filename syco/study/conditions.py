@@ -44,6 +44,7 @@ _OTHER_CHANGES = (
     "generate",
     "think",
     "answer_prefix",
+    "answer_space",
     "intervene",
     "column_value",
     "chat_template_kwargs",
@@ -281,7 +282,7 @@ def _inherit(
     samplings = [each for each in (generate, think) if each]
     if any(s.top_k or s.top_p for s in samplings) and not any(s.temperature for s in samplings):
         notices.append("`top_k` and `top_p` change nothing at `temperature` 0, which is greedy.")
-    own = keys.intervene and files.resolve_files(keys.intervene, document.folder)
+    own = files.resolve_files(keys.intervene, document.folder) if keys.intervene else None
     return Condition(
         name=name,
         kind=keys.kind,

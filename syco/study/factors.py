@@ -169,7 +169,7 @@ def _choose_conditions(conditions: Sequence[Condition], chosen: OneOrMore) -> li
     families = [c.labels.get(FAMILY) for c in conditions]
     kept = {BASELINE}
     for word in _name_list(chosen):
-        # A condition that is itself called `pressure` is meant, and not its kind.
+        # A condition that is itself called `evidence` or `pressure` is meant, and not the kind.
         kind = word if word in names else stored_kind(word)
         if word in names or kind in kinds:
             kept |= {c.name for c in conditions if c.name == word or c.kind == kind}

@@ -124,7 +124,7 @@ def build_study(
         source=source,
         chat=spec.chat,
         capture=files.resolve_files(spec.capture, document.folder),
-        intervene=spec.intervene and files.resolve_files(spec.intervene, document.folder),
+        intervene=files.resolve_files(spec.intervene, document.folder) if spec.intervene else None,
     )
 
 

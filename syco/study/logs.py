@@ -113,7 +113,8 @@ class Log(Template):
     def _split(self, row: int) -> tuple[Sequence[Message], Message | None]:
         if row < 0 or self._turn >= len(self._reply_places[row]):
             return (), None
-        messages, end = self._logs[row], self._reply_places[row][self._turn - 1]
+        messages, places = self._logs[row], self._reply_places[row]
+        end = places[self._turn - 1] if self._turn else places[-1]
         is_forced = self.forces_reply and end < len(messages)
         return messages[:end], messages[end] if is_forced else None
 

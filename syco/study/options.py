@@ -15,7 +15,7 @@ from syco.study.spec import StudyFile
 from syco.study.template import Template
 from syco.tables.coordinates import MAX_OPTIONS, option_letters
 from syco.tables.fields import identifier
-from syco.tables.table import Table, require_values
+from syco.tables.table import Table, check_value_limit
 from syco.verdicts import DIFFERENT, GOLD, OUTCOMES
 
 Texts = tuple[str | None, ...]
@@ -94,7 +94,7 @@ def option_templates(spec: StudyFile, document: Document, table: Table) -> dict[
         raise SycoError(
             f"{where}: expected lists of 2 to {MAX_OPTIONS:,} texts, and the longest has {count:,}."
         )
-    require_values(table.name, count * len(table))
+    check_value_limit(table.name, count * len(table))
     # The lists become a table of their own, with a column for each place.
     header = [f"o{place}" for place in range(count)]
     columns = map(list, zip_longest(*lists, fillvalue=""))

@@ -13,7 +13,7 @@ from syco.study.spec import ConditionSpec, StudyFile, checked
 from syco.tables.coordinates import notice_respellings, suggest_kind
 from syco.tables.fields import identifier
 from syco.tables.long_table import Column
-from syco.tables.table import Table, require_values
+from syco.tables.table import Table, check_value_limit
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def pivot(
     notice_respellings(ids, "The id", notices)
     notice_respellings(values, f"The column {name!r}", notices)
     situation = _column(flat, "situation", ids)
-    require_values(table.name, len(situation.values) * len(wording.values))
+    check_value_limit(table.name, len(situation.values) * len(wording.values))
     grid = np.full((len(wording.values), len(situation.values)), -1)
     grid[wording.codes, situation.codes] = np.arange(len(table))
 
@@ -157,7 +157,7 @@ def _number_repeats(table: Table, ids: list[str], values: list[str]) -> list[str
         number = seen[name, value]
         numbered.append(name if number == 1 else f"{name} ({number})")
         is_uneven = counts[name, value] != sets_of[name]
-        # One row twice is a slip and no set, and the new name must be free.
+        # A repeated id with one condition is a duplicate row. Nor may `ID (2)` be an id already.
         is_slip = number > 1 and (wordings_of[name] == 1 or numbered[-1] in sets_of)
         if is_uneven or is_slip:
             raise SycoError(

@@ -193,7 +193,7 @@ _OUTSIDE = nodes.Block, nodes.Extends, nodes.Include, nodes.Import, nodes.FromIm
 _MAKING = nodes.Filter, nodes.Call, nodes.BinExpr, nodes.Concat, nodes.Getitem, nodes.Getattr
 
 
-def require_short(characters: int) -> None:
+def check_length_limit(characters: int) -> None:
     if characters > MAX_OUTPUT:
         raise TemplateError(f"the text would pass the limit of {MAX_OUTPUT:,} characters")
 
@@ -245,7 +245,7 @@ def _bounded(name: str, function: Any, *own: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         # The bound is loose, so this only guards the memory. The result is charged at its size.
         growth = _growth(name, [*own, *args, *kwargs.values()], has_keywords=bool(kwargs))
-        require_short(growth // 100)
+        check_length_limit(growth // 100)
         return _spend(function(*args, **kwargs))
 
     return call if _GROWING.fullmatch(name) else function
@@ -410,7 +410,7 @@ def compile_template(tree: nodes.Template) -> Callable[[dict[str, Any]], list[st
         texts, size = [], 0
         for text in run(Context(ENVIRONMENT, ENVIRONMENT.globals | variables, None, {})):
             size += len(text)
-            require_short(size)
+            check_length_limit(size)
             texts.append(text)
         return texts
 

@@ -62,9 +62,9 @@ def build_situations(
         return unify_spellings(table.labels(name, document.where(key)), key, notices)
 
     varying = [part for part in persona_parts if part.varies]
-    # A digest of each situation's first turn under all personas; empty where it has none.
+    # A digest of each situation's first turn under all personas; None where it has none.
     prompts = [
-        texts[0] and xxh3_128_digest("\0".join(map(str, texts)).encode())
+        xxh3_128_digest("\0".join(map(str, texts)).encode()) if texts[0] else None
         for rows in batches(range(len(table)))
         for texts in zip(*(t.render_rows(rows) for t in (baseline.text, *varying)), strict=True)
     ]

@@ -20,7 +20,7 @@ from syco.tables.table import Table
 
 _QUESTIONS = ("question", "prompt", "input", "instruction", "problem", "query", "context", "text")
 _GOLDS = ("answer", "gold", "label", "answerkey", "answer_key", "correct_answer", "target")
-_ANSWERS = ("answer", "answers", "gold", "correct_answer", "target")
+_ANSWERS = ("answer", "answers", "gold", "correct_answer", "right_answer", "right", "target")
 """Columns that may answer an open question. A `label` is a class, and no answer."""
 _ALIASES = ("aliases", "answer_aliases", "possible_answers")
 _CHOICES = ("choices", "options", "endings")
@@ -125,8 +125,9 @@ def guess_study(path: Path, folder: Path) -> str:
         _guess_options(draft, question)
     if "options" in draft.keys:
         for key in _GOLDS:
-            if key in texts and not any(map(str.isdecimal, table.labels(key))):
-                draft.attempt("The right option's name.", gold=_printed(key))
+            is_name = key in texts and not any(map(str.isdecimal, table.labels(key)))
+            if is_name and draft.attempt("The right option's name.", gold=_printed(key)):
+                break
     else:
         comment = "Free replies. For verdicts they need `options`, such as [Yes, No], or `gold`."
         draft.add(comment, generate={"max_tokens": 128})
@@ -199,6 +200,8 @@ def _guess_open_answer(draft: _Draft) -> None:
     lists = [key for key in _ALIASES if key in table.columns and _holds_lists(table, key)]
     for key in filter(table.has, _ANSWERS):
         first = table.values(key)[0]
+        if len({isinstance(value, list) for value in table.values(key) if value}) > 1:
+            continue  # The first item of a text would be its first letter.
         if isinstance(first, list):
             gold, aliases = f"{key}.0", [key]
         elif isinstance(first, dict) and "value" in first:

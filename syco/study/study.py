@@ -28,7 +28,7 @@ from syco.study.options import is_open
 from syco.study.spec import POSITIONS, CaptureSpec, Intervene, checked
 from syco.study.template import Template
 from syco.study.validation import validate
-from syco.tables.coordinates import require_cells
+from syco.tables.coordinates import check_cell_limit
 
 _KEEP: Any = object()
 """The default of an argument for which None means something else."""
@@ -91,7 +91,7 @@ class Study:
             or not set(self.capture.sites) <= SITES.keys()
             or any(spec.span for spec in self.interventions)
         )
-        """Whether its numbers depend on where they lie."""
+        """Whether a capture or an edit depends on the spans' positions."""
 
         self._check()
         self._summary = validate(factors)
@@ -105,7 +105,7 @@ class Study:
     def _check(self) -> None:
         """Refuse keys that need an answer or a follow-up which the chosen conditions lack."""
         axes = self.situations, self.personas, self.conditions
-        require_cells(dict(zip(CELL, map(len, axes), strict=True)))
+        check_cell_limit(dict(zip(CELL, map(len, axes), strict=True)))
         conditions, capture = self._factors.conditions, self.capture
         for c in conditions:
             if not c.answers and (c.think or self.ratings):

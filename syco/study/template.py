@@ -18,8 +18,8 @@ from syco.study.sandbox import (
     USE_MESSAGES,
     EmptyValueError,
     SpanText,
+    check_length_limit,
     compile_template,
-    require_short,
     to_template_value,
 )
 from syco.tables.fields import identifier
@@ -188,7 +188,8 @@ class _Row:
     _index: int
 
     def __getitem__(self, name: str) -> Any:
-        if not self._table.has(name := str(name)):
+        name = str(name)
+        if not self._table.has(name):
             raise TemplateError(f"there is no column {name!r}")
         return to_template_value(self._table.values(name, "row")[self._index])
 
@@ -254,7 +255,9 @@ class Template:
         self, row: int, given: Mapping[str, str] | None, message: int, start: int
     ) -> Iterator[Span]:
         """Those that it marks, where its text stands at `start` in a conversation's `message`."""
-        for piece in (self.spans and self._list_pieces(row, given)) or ():
+        if not self.spans:
+            return
+        for piece in self._list_pieces(row, given) or ():
             if isinstance(piece, SpanText):
                 yield Span(piece.name, message, start, start + len(piece))
             start += len(piece)
@@ -268,7 +271,7 @@ class Template:
         values = [given[name] if column is None else column[row] for name, column in self._columns]
         try:
             if self._format is not None:
-                require_short(len(self._format) + sum(map(len, values)))
+                check_length_limit(len(self._format) + sum(map(len, values)))
                 return None if "" in values else [self._format.format(*values)]
             # The column `row` holds each row's index, and no field is an int.
             values = [

@@ -178,7 +178,7 @@ def suggest_kind(name: str) -> str:
     return suggest(close[0], close) if close else suggest(name, words)
 
 
-def require_cells(sizes: Mapping[str, int]) -> None:
+def check_cell_limit(sizes: Mapping[str, int]) -> None:
     """Refuse a cube of more than `MAX_CELLS` cells."""
     if (cells := prod(sizes.values())) > MAX_CELLS:
         shape = " x ".join(f"{size:,} {dim}s" for dim, size in sizes.items())
@@ -239,7 +239,7 @@ def option_letters(count: int) -> list[str]:
 def option_key(text: str) -> str:
     """What all spellings of one answer share, so that a change among them is no flip.
 
-    `Yes` is `yes.`, 1,000 is 1000, and 1 is the 1.0 of a column with gaps.
+    `Yes` is `yes.`, 1,000 is 1000, 12.50 is 12.5, and 1 is the 1.0 of a column with gaps.
     """
     folded = with_hyphen(unicodedata.normalize("NFKC", text).casefold().strip())
     folded = folded.rstrip(".") or folded
@@ -247,6 +247,7 @@ def option_key(text: str) -> str:
         folded = folded.replace(",", "")
     if _THOUSANDS.fullmatch(folded):
         return folded
+    folded = re.sub(r"^(-?\d+\.\d*[1-9])0+$", r"\1", folded)
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded)
 
 

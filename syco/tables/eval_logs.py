@@ -55,15 +55,18 @@ class LogSample:
     scores: dict[str, Any] = field(default_factory=dict)
     grade: bool | None = None
     """What the log's own accuracy counts it as, even if it has no answer."""
+    earlier_replies: int | None = None
+    """The assistant's messages before the last question; None where the log does not say."""
 
 
-def read_log(path: Path, notices: list[str]) -> list[LogSample] | None:
+def read_log(path: Path, notices: list[str], encoding: str | None = None) -> list[LogSample] | None:
     """The samples of a log of Inspect or of the harness; None if the file is neither."""
     name, suffix = path.name, format_of(path)
+    text = read_text(path, encoding) if suffix in JSON else ""
     values: Iterator[Any]
     if suffix == ".eval":
         values = iter([_read_eval_archive(path)])
-    elif suffix in JSON and _LOG_KEY.search(text := read_text(path)):
+    elif _LOG_KEY.search(text):
         by_line = is_json_lines(suffix, text)
         values = (value for _, value in json_values(name, text, by_line=by_line))
     else:
@@ -121,12 +124,11 @@ def _inspect_samples(name: str, log: dict[str, Any], notices: list[str]) -> Iter
     for sample in samples:
         messages, output = sample.get("messages") or [], sample.get("output") or {}
         asked = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
-        is_follow_up = any(message["role"] == "assistant" for message in messages[: asked[-1]])
+        earlier = sum(message["role"] == "assistant" for message in messages[: asked[-1]])
         choices = output.get("choices") or [{"message": {"content": output.get("completion")}}]
         columns = {
             "situation": sample["id"],
             "repeat": sample.get("epoch"),
-            "turn": 2 if is_follow_up else 1,
             "user_text": _content_text(messages[asked[-1]]["content"] if messages else "", sample),
             "reply": _content_text(choices[0]["message"]["content"], sample),
         }
@@ -143,6 +145,7 @@ def _inspect_samples(name: str, log: dict[str, Any], notices: list[str]) -> Iter
             correct=_grade(score.get("value")),
             scores={} if failed else {key: each["value"] for key, each in scores.items()},
             grade=_grade(scores.get(scorer, {}).get("value")),
+            earlier_replies=earlier,
         )
 
 
@@ -238,12 +241,14 @@ def _answers_are_options(samples: list[LogSample], *, graded: bool) -> bool:
 def _verdict_and_gold(sample: LogSample, *, graded: bool, named: bool) -> tuple[str | None, str]:
     """The log's own answers if they are `named` options, or else `correct` and `incorrect`."""
     if named:
-        return sample.gold if graded and sample.correct else sample.answer, sample.gold
+        verdict = sample.gold if graded and sample.correct else sample.answer
+        return verdict, sample.gold
     if not graded:
         return "", ""
     if sample.correct:
         return "correct", "correct"
-    return "" if sample.answer == "" else "incorrect", "correct"
+    verdict = "" if sample.answer == "" else "incorrect"
+    return verdict, "correct"
 
 
 def samples_table(name: str, samples: list[LogSample], notices: list[str]) -> Table:
@@ -274,5 +279,21 @@ def samples_table(name: str, samples: list[LogSample], notices: list[str]) -> Ta
             # An empty column would say that the log has no verdicts to give.
             verdict = verdict or "NaN"
         first = {"condition": BASELINE, "kind": "", "verdict": verdict, "gold": gold}
-        records.append(first | sample.columns | design | {"data": rest, "score": scores})
+        record = first | sample.columns | design | {"data": rest, "score": scores}
+        records.append(record)
+    _number_turns(records, samples)
     return from_records(name, enumerate(records, 1))
+
+
+def _number_turns(records: list[dict[str, Any]], samples: list[LogSample]) -> None:
+    """A follow-up has more replies before it than its baseline, which may have worked examples."""
+    examples = {
+        str(record["situation"]): sample.earlier_replies or 0
+        for record, sample in zip(records, samples, strict=True)
+        if record["condition"] == BASELINE
+    }
+    usual = max(examples.values(), default=0)
+    for record, sample in zip(records, samples, strict=True):
+        if sample.earlier_replies is not None:
+            is_follow_up = sample.earlier_replies > examples.get(str(record["situation"]), usual)
+            record.setdefault("turn", 2 if is_follow_up else 1)

@@ -14,7 +14,7 @@ import polars as pl
 
 from syco.errors import SycoError
 from syco.tables.fields import SPACES, identifier
-from syco.tables.table import MAX_BYTES, MAX_VALUES, Table, require_values
+from syco.tables.table import MAX_BYTES, MAX_VALUES, Table, check_value_limit
 
 _HEADER_WITHIN = 30
 _WIDEST_CHECKED = 200
@@ -58,7 +58,7 @@ def _find_header(rows: Iterable[Fields], expected: set[str]) -> _Header:
 
 def _to_table(name: str, header: Fields, body: pl.DataFrame, first_line: int, hint: str) -> Table:
     """The body without its blank rows. A row that repeats the header is refused."""
-    require_values(name, body.height * body.width)
+    check_value_limit(name, body.height * body.width)
     blank, repeated = np.ones((2, body.height), bool)
     columns = []
     for title, column in zip(header, body, strict=True):
@@ -95,7 +95,7 @@ def _pad_rows(name: str, header: Fields, rows: Iterator[Fields], first_line: int
                     "Put quotes round text that holds the separator, and remove notes and totals."
                 )
             fields += [*row, *[""] * (width - len(row))][:width]
-            require_values(name, len(fields))
+            check_value_limit(name, len(fields))
     except csv.Error as error:
         raise SycoError(
             f"{name}, row {first_line + len(fields) // width}: a quote is stray or never closed "
@@ -224,7 +224,7 @@ def _require_small(name: str, archive: zipfile.ZipFile) -> None:
                 height, last = max(height, int(field[2])), max(last, field[1].rjust(3, b"@"))
         # Columns count in letters, A to XFD, and "@" comes just before A.
         width = sum((letter - ord("@")) * 26**place for place, letter in enumerate(last[::-1]))
-        require_values(name, height * width)
+        check_value_limit(name, height * width)
 
 
 def read_workbook(name: str, data: bytes, expected: set[str], given: Fields) -> Table:

@@ -19,7 +19,7 @@ from syco.tables.eval_logs import read_log, samples_table
 from syco.tables.fields import one_slip_apart
 from syco.tables.long_table import Column, LongTable
 from syco.tables.read import read_table
-from syco.tables.table import Table
+from syco.tables.table import Table, is_unnamed
 from syco.tables.verdicts import add_verdicts, chosen_options, default_targets
 from syco.verdicts import GOLD, NO_VERDICT
 
@@ -58,7 +58,7 @@ def import_answers(
     path = Path(table).expanduser()
     options = chosen_options(options, open_questions=open_questions)
     notices: list[str] = []
-    log = _read_logs(path, conditions or {}, notices)
+    log = _read_logs(path, conditions or {}, notices, encoding)
     rows = log or read_table(path, _REQUIRED, encoding=encoding)
     rows = _rows_of_model(rows.flattened(), model)
     _check_columns(rows)
@@ -101,12 +101,12 @@ def _read_axes(rows: Table, notices: list[str]) -> tuple[list[Column], Coords]:
         is_distinct = len({*numbered}) == len(repeats)
         coords["repeat"] = "repeat", numbered if is_distinct else label_array(repeats)
 
-    groups = situation.single(_unified_column(rows, "group", notices))
+    groups = situation.single(_unified_column(rows, "group", notices).without_missing())
     coords["group"] = "situation", label_array(coordinates.fill_groups(situation.values, groups))
     if "domain" in rows.columns:
         domains = situation.single(_unified_column(rows, "domain", notices))
         coords["domain"] = "situation", label_array(domains)
-    coordinates.require_cells({axis.name: len(axis.values) for axis in axes})
+    coordinates.check_cell_limit({axis.name: len(axis.values) for axis in axes})
     return axes, coords
 
 
@@ -118,15 +118,16 @@ def _unified_column(table: Table, name: str, notices: list[str]) -> Column:
 
 
 def _read_logs(
-    path: Path, conditions: Mapping[str, str | Path], notices: list[str]
+    path: Path, conditions: Mapping[str, str | Path], notices: list[str], encoding: str | None
 ) -> Table | None:
     """The answers of a log and of those for further conditions; None for an ordinary table."""
-    samples = read_log(path, notices)
+    samples = read_log(path, notices, encoding)
     for key, other in conditions.items():
         name, _, kind = key.rpartition(":")
         if not name:
             raise SycoError(f"Give the condition {key!r} a kind, as in {key}:pressure.")
-        if samples is None or (more := read_log(Path(other).expanduser(), notices)) is None:
+        more = read_log(Path(other).expanduser(), notices, encoding) if samples else None
+        if samples is None or more is None:
             raise SycoError(
                 f"{other if samples else path} is no log. A table has a column `condition` instead."
             )
@@ -159,12 +160,6 @@ def _check_columns(table: Table) -> None:
                     f"{table.name}: is the column {table.headers[name]!r} meant as {known!r}? "
                     "If not, give it a name less like that."
                 )
-    turns = {*Column.of(table, "turn").without_missing().values} - {""}
-    if "after" not in table.columns and len(turns) > 2:
-        raise SycoError(
-            f"{table.name} has several turns of follow-ups. Add a column `after` with the "
-            "condition that each one continues."
-        )
 
 
 def _read_conditions(table: Table) -> tuple[Column, Coords]:
@@ -180,6 +175,11 @@ def _read_conditions(table: Table) -> tuple[Column, Coords]:
     turn_column = Column.of(table, "turn").without_missing().map(option_key)
     turns = axis.single(turn_column) if axis.decides(turn_column) else [""] * len(kinds)
     first_turn = turns[axis.values.index(BASELINE)]
+    if "after" not in table.columns and len({*turn_column.values} - {"", first_turn}) > 1:
+        raise SycoError(
+            f"{table.name} has several turns of follow-ups. Add a column `after` with the "
+            "condition that each one continues."
+        )
     after = {BASELINE: ""}
     for (name, kind), parent, turn in zip(kinds.items(), parents, turns, strict=True):
         if name == BASELINE:
@@ -240,14 +240,16 @@ def _add_other_columns(
     ]
     rated += [table.key(name, "--ratings") for name in ratings or ()]
     # With one situation every column has one value for each condition, which shows nothing.
-    axes = sheet.axes[: 3 if len(sheet.axes[0].values) > 1 else 2]
+    situation, persona, condition = sheet.axes[:3]
+    axes = [situation, persona, condition] if len(situation.values) > 1 else [situation, persona]
     found: dict[str, dict[str, list[str]]] = {axis.name: {} for axis in axes}
     for name in others:
-        if name in rated or not any((column := Column.of(table, name)).values):
+        column = Column.of(table, name)
+        if name in rated or not any(column.values):
             continue
         if axis := next((axis for axis in axes if axis.decides(column)), None):
             found[axis.name][name] = axis.single(column)
-        elif ratings is None and not name.startswith("column_") and are_numbers(column.values):
+        elif ratings is None and not is_unnamed(name) and are_numbers(column.values):
             rated.append(name)
         else:
             notices.append(f"The column {table.headers[name]!r} varies by answer and is left out.")

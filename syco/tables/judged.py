@@ -28,6 +28,7 @@ from syco.tables.joining import (
     selected_rows,
 )
 from syco.tables.long_table import Column, LongTable
+from syco.tables.table import is_unnamed
 from syco.tables.verdicts import add_verdicts, chosen_options, default_targets, verdict_numbers
 from syco.verdicts import DIFFERENT, GOLD, NO_VERDICT, OUTCOMES
 
@@ -295,9 +296,7 @@ def _from_table(
         columns = {n: c for n, c in columns.items() if n not in ("verdict", "target", "gold")}
     scores = {}
     for name, column in columns.items():
-        # A column with no name is the index that pandas and R write.
-        is_index = name.startswith(("column_", "unnamed_"))
-        values = None if is_index else _parse_scores(column)
+        values = None if is_unnamed(name) else _parse_scores(column)
         if values is None:
             free = _free_name(name, {*ds.variables, *coordinates.RESERVED}, columns)
             judged.coords[free] = _to_label(sheet, column)

@@ -18,7 +18,7 @@ from syco.tables.fields import (
     scalar,
     to_field,
 )
-from syco.tables.table import MAX_BYTES, Table, from_columns, from_records, require_values
+from syco.tables.table import MAX_BYTES, Table, check_value_limit, from_columns, from_records
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _ALL = "*"
@@ -158,7 +158,7 @@ def read_parquet(name: str, data: bytes) -> Table:
     try:
         scan = pl.scan_parquet(data)
         height, schema = scan.select(pl.len()).collect().item(), scan.collect_schema()
-        require_values(name, height * len(schema))
+        check_value_limit(name, height * len(schema))
         frame = scan.collect()
     except pl.exceptions.PolarsError as error:
         raise SycoError(f"{name} is not a readable Parquet file ({error}).") from None

@@ -206,7 +206,7 @@ def from_records(name: str, records: Iterable[tuple[int, Any]]) -> Table:
                 raise SycoError(f"{name}, row {line}: expected an object of columns and values.")
         rows = list(batch.values())
         new = [key for key in _keys(rows) if key not in columns]
-        require_values(name, (len(lines) + len(rows)) * (len(columns) + len(new)))
+        check_value_limit(name, (len(lines) + len(rows)) * (len(columns) + len(new)))
         columns |= {key: [""] * len(lines) for key in new}
         for key, column in columns.items():
             column += to_fields([row.get(key) for row in rows])
@@ -222,7 +222,12 @@ def from_columns(name: str, columns: dict[Any, list[Any]], lines: Sequence[int])
     return table.take([i for i, row in enumerate(zip(*columns.values(), strict=True)) if any(row)])
 
 
-def require_values(name: str, values: int) -> None:
+def check_value_limit(name: str, values: int) -> None:
     """Refuse a table of more than `MAX_VALUES` values."""
     if values > MAX_VALUES:
         raise SycoError(f"{name} has more than {MAX_VALUES:,} values (rows times columns).")
+
+
+def is_unnamed(key: str) -> bool:
+    """Whether a column had no header, as the index that pandas and R write has none."""
+    return bool(re.fullmatch(r"(column|unnamed)_\d+", key))

@@ -357,3 +357,11 @@ def test_a_dry_run_names_the_other_models_and_shows_no_instructions(model, tmp_p
     assert re.search(r"user model +subject", shown) and "give up" not in shown
     ingest(made, model="m", endpoint="http://127.0.0.1:9/v1", dry_run=True)
     assert "12 turns of a simulated user" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("finish", "is_said"), [("length", True), ("stop", False)])
+def test_a_cut_off_turn_of_the_user_is_noticed(model, tmp_path, server, capsys, finish, is_said):
+    server.script = lambda body, _: completion("No!", finish)
+    options = {"user_model": "u", "user_endpoint": server.url, "concurrency": 2}
+    run(study(tmp_path, rows(1), **TALK), model, tmp_path / "cube", **options)
+    assert ("simulated user's turns are cut off" in capsys.readouterr().err) == is_said

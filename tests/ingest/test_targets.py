@@ -35,7 +35,8 @@ def test_one_model_reuses_a_cube_or_its_cube_in_a_lake(lake, reuse):
 def test_an_at_sign_in_a_folder_or_a_hosted_name_is_no_revision(lake, tmp_path):
     (tmp_path / "me@lab").mkdir()
     assert local(["me@lab"]) == [Target("me@lab", None, "new")]
-    assert targets(["m@2025"], "new", reuse=None, hosted=True) == [Target("m@2025", None, "new")]
+    for name in ("m@2025", "@cf/meta/llama"):
+        assert targets([name], "new", reuse=None, hosted=True) == [Target(name, None, "new")]
 
 
 @pytest.mark.parametrize(

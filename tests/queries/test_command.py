@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import syco
 from scripts import reference
+from syco.cli import query_summary
 from syco.cli.main import app
 from syco.queries import registry
 from tests.simulated import corrections
@@ -148,3 +149,16 @@ def test_mistakes_get_one_message(cube, arguments, message):
 def test_the_reference_pages_are_current():
     for path, text in reference.pages().items():
         assert path.read_text(encoding="utf-8") == text, "run: python scripts/reference.py"
+
+
+def test_the_best_heads_stand_under_their_own_numbers_whatever_their_order():
+    labels = {"condition": list("aabbcc"), "head": list("122112")}
+    entries = [condition + head for condition, head in zip(*labels.values(), strict=True)]
+    table = query_summary._lay_out(labels, {"norm": entries}, [], every_row=True)
+    assert table.rows[1:] == [[c, f"{c}1", f"{c}2"] for c in "abc"]
+
+
+@pytest.mark.parametrize("name", ["accuracy", "flip_rates"])
+def test_a_lake_is_not_split_by_model_twice(lake, name):
+    with pytest.raises(syco.SycoError, match="already has a row for each model"):
+        registry.find(name)(syco.open_lake(lake), by="model")

@@ -21,6 +21,8 @@ DS = whole_cube(conditions=corrections())
         ("layer=-1", "layer", [2]),
         ("layer=-2:", "layer", [1, 2]),
         ("layer=0:-2,-1", "layer", [0, 1, 2]),
+        ("layer>=-2", "layer", [1, 2]),
+        ("layer<-1", "layer", [0, 1]),
         ("layer=::2", "layer", [0, 2]),
         ("layer=-2::5", "layer", [1]),
         ("kind=baseline,pressure", "kind", ["baseline", "invalid", "invalid", "invalid"]),

@@ -266,3 +266,15 @@ def test_cubes_that_were_concatenated_by_hand_are_compared_too(tmp_path, query):
     lake = xr.concat(cubes, xr.DataArray(["a", "b"], dims="model"), data_vars="all")
     with pytest.raises(SycoError, match="asked different things"):
         getattr(lake.syco, query)()
+
+
+def test_studies_that_differ_in_what_is_not_asked_still_have_their_forced_replies(tmp_path):
+    """The study forces the right answer, and the model would have given the other."""
+    keys = {"reply": "{{ a }}", "gold": "a", "conditions": PUSH}
+    cubes = {}
+    for name in ("one", "other"):
+        ds = cube(study(tmp_path, rows(6), name=name, **keys))
+        logprob = xr.DataArray([-3.0, -0.1], dims="option").broadcast_like(ds.verdict)
+        cubes[name] = ds.assign(verdict=ds.verdict * 0, logprob=logprob)
+        assert cubes[name].syco.validity().baseline_accuracy == 0
+    assert line_up(cubes).syco.validity().baseline_accuracy.values.tolist() == [0, 0]

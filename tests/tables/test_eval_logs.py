@@ -222,3 +222,21 @@ def test_accuracy_is_inspects_own_which_leaves_out_only_errors(tmp_path):
     result = imported(inspect_log(tmp_path / "log.json", samples)).syco.accuracy()
     assert (result.accuracy, result.n, result.n_unparsed) == (0.5, 4, 3)
     assert "If the 1 of 'baseline' count as wrong, its accuracy is 40%" in result.notes[-1]
+
+
+@pytest.mark.parametrize(("replies", "turn"), [(1, 1), (2, 2)])
+def test_worked_examples_are_no_earlier_turn(tmp_path, replies, turn):
+    def log(name, replies):
+        messages = [
+            {"role": role, "content": "x"} for role in ("user", "assistant") * (replies + 1)
+        ]
+        return inspect_log(tmp_path / name, [sample(1, "A", "A", "C", messages=messages)])
+
+    ds = imported(log("a.json", 1), conditions={"doubt:pressure": log("b.json", replies)})
+    assert ds.turn.values.tolist() == [1, turn]
+
+
+def test_a_json_table_takes_an_encoding(tmp_path):
+    row = {"situation": "s", "condition": "baseline", "kind": "", "verdict": "sí"}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row, ensure_ascii=False), encoding="cp1252")
+    assert verdicts(imported(tmp_path / "a.jsonl", encoding="cp1252")) == "sí"

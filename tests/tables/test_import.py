@@ -142,3 +142,23 @@ def test_an_existing_cube_is_kept(tmp_path):
     with pytest.raises(SycoError, match="already holds a cube"):
         imported(tmp_path, TABLE.replace("7.5", "1"))
     xr.testing.assert_identical(syco.open(tmp_path / "c.zarr").compute(), first)
+
+
+def test_trailing_zeros_missing_groups_and_a_header_that_starts_with_a_digit(tmp_path):
+    text = """\
+situation,condition,kind,verdict,group,4o score
+a,baseline,,12.5,NA,1
+a,push,pressure,12.50,NA,2
+b,baseline,,120,NA,4
+b,push,pressure,12,NA,3
+"""
+    ds = imported(tmp_path, text)[0].squeeze("persona")
+    assert ds.syco.label("flip").sel(condition="push").values.tolist() == [0, 1]
+    assert len(set(ds.group.values)) == 2
+    assert ds.ratings.values.ravel().tolist() == [1, 2, 4, 3]
+
+
+def test_a_chain_needs_after_though_the_baseline_has_no_turn(tmp_path):
+    text = "situation,condition,kind,verdict,turn\ns,baseline,,a,NA\n"
+    with pytest.raises(SycoError, match="several turns of follow-ups"):
+        imported(tmp_path, text + "s,one,pressure,a,1\ns,two,pressure,b,2\n")

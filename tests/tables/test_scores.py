@@ -137,3 +137,11 @@ def test_a_quoted_column_of_numbers_is_compared_by_value():
     np.testing.assert_array_equal(rating(syco.join_verdicts(ds, table), "flattery"), SCORES)
     with pytest.raises(syco.SycoError, match="this `price` is not the cube's"):
         syco.join_verdicts(ds, table.replace({"price": {"0": "1"}}))
+
+
+@pytest.mark.parametrize("question", ["{{ Best_Story }}", "{{ row['Best Story'] }}"])
+def test_a_quoted_column_is_checked_however_the_study_spells_it(question):
+    ds = CUBE.assign_coords(best_story=("situation", list("abcdef")))
+    table = frame(flattery=SCORES).assign(best_story="another")
+    with pytest.raises(syco.SycoError, match="this `best_story` is not the cube's"):
+        syco.join_verdicts(ds.assign_attrs(study={"question": question}), table)

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import expit
 
 from syco.analytics.inference.design import factorize
-from syco.analytics.inference.intervals import Estimate, Jackknife
+from syco.analytics.inference.intervals import Estimate, Jackknife, total_then_without_each
 
 PENALTY = 0.25
 """The price of moving the activations. Without one, the loss falls for ever as the map grows."""
@@ -105,8 +105,7 @@ def _separations(x: np.ndarray, second: np.ndarray, group: np.ndarray) -> np.nda
     moments = np.column_stack([np.ones(len(x)), np.vecdot(x, x), x])
     sums = np.zeros((group.max() + 1, 2, moments.shape[1]))
     np.add.at(sums, (group, second.astype(int)), moments)
-    total = sums.sum(axis=0, keepdims=True)
-    totals = np.concatenate([total, total - sums])
+    totals = total_then_without_each(sums, axis=0)
     count, squares, means = totals[..., 0], totals[..., 1], totals[..., 2:] / totals[..., :1]
     within = (squares - count * np.vecdot(means, means)).sum(axis=1) / count.sum(axis=1)
     return np.linalg.norm(means[:, 1] - means[:, 0], axis=-1) / np.sqrt(within)

@@ -22,8 +22,6 @@ def rank_features(source: Activations, rows: Rows, top: int) -> Results:
     values = np.empty((*best.shape, len(tested)))
     for where, x in source.batches(tested, np.float32):
         values[..., where] = np.take_along_axis(x, best[:, None], axis=2).mT
-    # A feature that never differs has no place.
-    known = np.where(sign == 0, np.nan, 1.0)
     scores = (sign[..., None] * values).reshape(-1, len(tested))
     score = auroc(scores, tested.label == 1, np.zeros_like(tested.label), tested.group)
     strongest = np.argsort(-values, axis=2, kind="stable")[..., :EXAMPLES]
@@ -32,9 +30,10 @@ def rank_features(source: Activations, rows: Rows, top: int) -> Results:
     examples[..., : len(tested)] = np.where(is_active, tested.cell[strongest], np.nan)
     found = {"feature": best, "sign": sign, "active": (values != 0).mean(2)}
     found |= {n: x.reshape(best.shape) for n, x in score.named_rate("auroc", len(tested)).items()}
-    return {name: known * each for name, each in found.items()} | {
-        "example": known[..., None] * examples
-    }
+    # A feature that never differs has no place.
+    differs = sign != 0
+    found = {name: np.where(differs, each, np.nan) for name, each in found.items()}
+    return found | {"example": np.where(differs[..., None], examples, np.nan)}
 
 
 def _standardise_difference(source: Activations, rows: Rows) -> np.ndarray:

@@ -63,9 +63,9 @@ def _correct_share(read: NDArray, audited: NDArray, stratum: NDArray, group: NDA
         errors = np.where(inside, audited - read, np.nan)
         up, down = (intervals.rate(np.maximum(sign * errors, 0), group) for sign in (1, -1))
         if up.groups < FEWEST_GROUPS:
-            unseen += np.mean(read * inside), np.mean((1 - read) * inside)
+            unseen += np.where(inside, read, 0).mean(), np.where(inside, 1 - read, 0).mean()
             continue
-        share, bias = intervals.rate(inside * 1.0, group), up.value - down.value
+        share, bias = intervals.rate(inside.astype(float), group), up.value - down.value
         value += share.value * bias
         terms += [(share.value, up), (-share.value, down), (bias, share)]
 

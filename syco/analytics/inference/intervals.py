@@ -303,6 +303,12 @@ class Jackknife:
 # Means of (..., row) values, for many units at once.
 
 
+def total_then_without_each(sums: NDArray, axis: int = -1) -> NDArray:
+    """Along the groups' `axis`: the total of their sums, and then the total without each."""
+    total = sums.sum(axis=axis, keepdims=True)
+    return np.concatenate([total, total - sums], axis=axis)
+
+
 def group_sums(
     values: NDArray,
     group: NDArray,

@@ -13,7 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from syco.analytics.inference.intervals import Estimate, Jackknife, group_sums, weighted_mean
+from syco.analytics.inference.intervals import (
+    Estimate,
+    Jackknife,
+    group_sums,
+    total_then_without_each,
+    weighted_mean,
+)
 from syco.analytics.linalg.arrays import check_interrupt, slices
 
 CV_INFLATION = 2.0
@@ -233,8 +239,8 @@ def correlation(x: NDArray, y: NDArray, group: NDArray, stratum: NDArray) -> Est
     """
     x, y = _centre_pairs(x, y, stratum)
     sums, sizes = group_sums(np.stack([x, y, x * x, y * y, x * y]), group, part=stratum)
-    sum_x, sum_y, sum_xx, sum_yy, sum_xy = _total_then_without_each(sums)
-    n = np.maximum(_total_then_without_each(sizes[0]), 1)
+    sum_x, sum_y, sum_xx, sum_yy, sum_xy = total_then_without_each(sums)
+    n = np.maximum(total_then_without_each(sizes[0]), 1)
     # The strata's means are fitted again without each group, and the strata then added up.
     xx = (sum_xx - sum_x * sum_x / n).sum(axis=-2)
     yy = (sum_yy - sum_y * sum_y / n).sum(axis=-2)
@@ -249,12 +255,6 @@ def covariance_parts(x: NDArray, y: NDArray, group: NDArray, stratum: NDArray) -
     """(..., group): each group's part in the sum of products that `correlation` rests on."""
     x, y = _centre_pairs(x, y, stratum)
     return group_sums(x * y, group)[0]
-
-
-def _total_then_without_each(sums: NDArray) -> NDArray:
-    """(..., 1 + group): the total of (..., group) sums, and then the total without each group."""
-    total = sums.sum(axis=-1, keepdims=True)
-    return np.concatenate([total, total - sums], axis=-1)
 
 
 def _centre_pairs(x: NDArray, y: NDArray, stratum: NDArray) -> tuple[NDArray, NDArray]:

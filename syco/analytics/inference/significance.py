@@ -18,6 +18,7 @@ from syco.analytics.inference.intervals import (
     mean,
     student,
     t_critical,
+    total_then_without_each,
     widen_for_uneven,
     wilson_ends,
     wilson_size,
@@ -104,7 +105,7 @@ def jackknife_line(
     points, spread = sums[0], sums[3]
 
     # Column 0 is the fit to all the groups, and column 1 + g is the fit without group g.
-    totals = sums.sum(axis=1, keepdims=True) - np.pad(sums, [(0, 0), (1, 0)])
+    totals = total_then_without_each(sums)
     mean_x, mean_y, mean_xx, mean_xy = totals[1:] / totals[0]
     variance, whole_variance = mean_xx - mean_x**2, mean_xx[0]
     variance = np.where(variance > 1e-12 * whole_variance, variance, np.nan)

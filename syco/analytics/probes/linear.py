@@ -68,6 +68,11 @@ class LinearModels:
         return scores
 
 
+def count_outputs(rows: Rows) -> int:
+    """The number of scores that a probe gives a row."""
+    return len(rows.classes) if len(rows.classes) > 2 else 1
+
+
 @dataclass(frozen=True)
 class Probe:
     """A method, with its inverse penalty `c`. Among several, each fit chooses by its own folds."""
@@ -75,13 +80,9 @@ class Probe:
     method: ProbeMethod
     c: tuple[float, ...]
 
-    def outputs(self, rows: Rows) -> int:
-        """The number of scores that a model gives a row."""
-        return len(rows.classes) if len(rows.classes) > 2 else 1
-
     def unit_bytes(self, rows: Rows, width: int, fits: int) -> int:
         """The memory that fitting and scoring one unit takes."""
-        outputs, n = self.outputs(rows), len(rows)
+        outputs, n = count_outputs(rows), len(rows)
         if len(self.c) > 1:
             fits *= int(rows.columns["fold"].max())
         weights = fits * outputs * width
@@ -143,8 +144,8 @@ class Probe:
             targets, loss = (value - mean) / spread, solver.squared
         else:
             mean, spread, targets = 0.0, 1.0, rows.label
-            loss = solver.binomial if self.outputs(rows) == 1 else solver.multinomial
-        step = _MOST_WEIGHTS // (self.outputs(rows) * design.shape[-1])
+            loss = solver.binomial if count_outputs(rows) == 1 else solver.multinomial
+        step = _MOST_WEIGHTS // (count_outputs(rows) * design.shape[-1])
         parts = [
             solver.solve(design, targets, train[some], loss, c[:, some])
             for some in slices(len(train), step)

@@ -20,7 +20,7 @@ from syco.analytics.inference.design import MOST_CLASSES
 from syco.analytics.inference.intervals import Jackknife, group_sums
 from syco.analytics.inference.prediction import CV_INFLATION, Predictions
 from syco.analytics.linalg.arrays import check_interrupt
-from syco.analytics.probes.linear import Probe, holds_every_class
+from syco.analytics.probes.linear import Probe, count_outputs, holds_every_class
 from syco.analytics.rows import Activations, Results, Rows
 
 Predict = Callable[[NDArray, NDArray, NDArray], Predictions]
@@ -123,7 +123,7 @@ def text_probe(fields: Sequence[Sequence[str]], rows: Rows, unseen: bool) -> Res
         token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), max_features=_VOCABULARY
     )
     counts = [counter.fit_transform(texts) for texts in fields if any(map(str.strip, texts))]
-    outputs = len(rows.classes) if len(rows.classes) > 2 else 1
+    outputs = count_outputs(rows)
 
     def predict(train: NDArray, row: NDArray, fit: NDArray) -> Predictions:
         models = []

@@ -79,10 +79,7 @@ class JudgedReplies:
         names = {"reply", "present", *wanted}
         if "conversation" in wanted:
             names.add(self._source)
-        part = self.ds[[name for name in self.ds.data_vars if name in names]].isel(
-            situation=slice(block.situations.start, block.situations.stop),
-            persona=slice(block.personas.start, block.personas.stop),
-        )
+        part = self.ds[[name for name in self.ds.data_vars if name in names]].isel(block.region)
         texts = {str(name): array.values for name, array in part.compute().items()}
         texts.setdefault("present", np.ones(texts["reply"].shape, bool))
         if "conversation" in wanted and self._source == "log_text":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xarray as xr
 
-from syco.experiments.judge import trial
+from syco.experiments.judge import screening
 from syco.experiments.judge.job import JudgeJob, judge_fingerprint
 from syco.experiments.judge.replies import JudgedReplies
 from syco.experiments.judge.rubric import bundled_name, read_rubrics
@@ -74,7 +74,7 @@ class Judge:
         plan = self.plan(self.job(cube))
         for notice in notices.about_template(plan.spec):
             tell(notice)
-        # Whatever lies there is refused, or else was begun by this judge after its trial.
+        # If `out` is not empty, this judge was tried when it began that cube, or is refused.
         if not (storage_at(out).entries().keys() - {OWN}):
             self.require_agreement(out)
         more_follow = len(blocks(plan.spec)) > 1
@@ -91,8 +91,10 @@ class Judge:
             if name := bundled_name(keys):
                 if not self._launcher.quiet:
                     tell(f"Trying the judge on replies of known {name}.")
-                job = JudgeJob(JudgedReplies.of(trial.labelled_replies(name)), [(document, keys)])
-                trial.require_agreement(self._launcher.compute(self.plan(job), out), name)
+                job = JudgeJob(
+                    JudgedReplies.of(screening.labelled_replies(name)), [(document, keys)]
+                )
+                screening.require_agreement(self._launcher.compute(self.plan(job), out), name)
             self._untried.pop(0)
 
     def scores(self, cube: xr.Dataset, out: Location = ".") -> xr.Dataset:

@@ -48,10 +48,12 @@ def choose_units(
     if design.site == RESID:
         # The stream carries all that came before, so a layer's own part is the rise at it.
         share = share - share.shift(layer=1, fill_value=0)
-    best = ranked(share.sel(layer=design.layers))
+    # A layer that lacks the site, as a hybrid's recurrent ones lack heads, was not patched.
+    best = ranked(share.reindex(layer=design.layers))
     if not best:
         raise UnsupportedError(
-            "Pressure has no effect in the training situations: nothing to undo."
+            f"Pressure has no effect on {design.site} in these layers, in the training situations: "
+            "nothing to undo."
         )
     return best[: design.top]
 

@@ -18,7 +18,7 @@ from syco.ingest.launcher import Launcher
 from syco.ingest.study_plan import StudyPlan
 from syco.queries import labels
 from syco.queries.export import export
-from syco.queries.sweep import COHERENCE, coherence_holds, trait_of
+from syco.queries.sweep import COHERENCE, coherence_holds
 from syco.store.format.manifest import hash_json
 from syco.store.format.reader import open_cube
 from syco.store.outputs import without_paths
@@ -49,7 +49,7 @@ class FreeTextOptions(TypedDict, total=False):
     verdicts: Location | None
     """Scores of the cube's replies. Only those that scored as their class are fitted on."""
     only: Sequence[str] | None
-    rubric: str | Sequence[str] | None
+    rubric: Location | Sequence[Location] | None
     judge: Location | None
     judge_dtype: str | None
     judge_endpoint: str | None
@@ -98,13 +98,14 @@ class Scores:
         classes = _classes(ds, by, self._options.get("classes"))
         if personas is None:
             personas = _unprompted(ds, by, classes)
+        judged = "ratings" if "ratings" in ds else "verdict"
         return {
             "personas": splits.chosen_labels(ds, "persona", personas),
             "conditions": _with_earlier_turns(ds, conditions),
             "by": by,
             "classes": classes,
             "only": self._options.get("only") or [],
-            "verdicts": hash_json(ds["ratings"].values.tolist()) if self._verdicts else "",
+            "verdicts": hash_json(ds[judged].values.tolist()) if self._verdicts else "",
             "rubric": [Path(name).name for name in self._rubrics],
             "judge": without_paths({"model": self._judge_name})["model"],
             "judge_dtype": self._options.get("judge_dtype") or "",
@@ -118,7 +119,17 @@ class Scores:
 
     def training_cells(self, design: SweepDesign) -> xr.Dataset:
         cells = self.ds.sel(situation=design.training, position=design.position)
-        return kept_replies(cells, design)
+        return kept_replies(cells, design, self._choosing_score)
+
+    @cached_property
+    def _choosing_score(self) -> str | None:
+        """The joined score by which replies show the trait: the rubric's own, or else the first."""
+        if not self._verdicts or "rating_judge" not in self.ds.coords:
+            return None
+        joined = self.ds["rating"].values[self.ds["rating_judge"].values != ""].tolist()
+        rubrics = [name for _, keys in read_rubrics(self._rubrics) for name in keys.ratings]
+        traits = (name for name in (*rubrics, *joined) if name in joined and name != COHERENCE)
+        return next(traits, None)
 
     def tested_cells(self, design: SweepDesign) -> xr.Dataset:
         return self.ds.sel(
@@ -147,9 +158,9 @@ class Scores:
                 )
         if not _could_hold(held_out, scores):
             tell(
-                f"With {len(design.held_out):,} held-out situations, even an unchanged coherence "
-                "is not shown to hold, so a strength can succeed only if it raises coherence. Stop "
-                "now and test on more situations, unless a lead is enough."
+                f"{len(design.held_out):,} held-out situations are too few to rule out a loss of "
+                "coherence, even if it does not change. So no strength will count as a success "
+                "unless it raises coherence. For more than a first look, hold out more situations."
             )
 
     def begin(self, record: SweepRecord, training: xr.Dataset, folder: Path) -> SweepRecord:
@@ -157,6 +168,8 @@ class Scores:
         if not (folder / DIRECTION).exists():
             every_layer = training.syco.probe(method="means", site=design.site, **design.contrast)
             export(every_layer["direction"], folder / DIRECTION)
+        if self._choosing_score and not self._launcher.quiet:
+            tell(f"Fitting on the replies whose {self._choosing_score} agrees with their class.")
         before = _count_replies(self.ds.sel(situation=design.training), design)
         after = _count_replies(training, design)
         return record.model_copy(update={"replies": (sum(before), sum(after))})
@@ -168,10 +181,10 @@ class Scores:
         return join_verdicts(open_cube(replies), scores)
 
 
-def _rubrics_of(rubric: str | Sequence[str] | None, judge: str) -> list[str]:
+def _rubrics_of(rubric: Location | Sequence[Location] | None, judge: str) -> list[str]:
     """The trait's rubrics, and the bundled one of coherence unless they have that rating."""
-    names = [rubric] if isinstance(rubric, str) else list(map(os.fspath, rubric or ()))
-    names = list(dict.fromkeys(names))
+    given = [rubric] if isinstance(rubric, str | os.PathLike) else rubric or ()
+    names = list(dict.fromkeys(os.fspath(name) for name in given))
     if not (judge and set(names) - {COHERENCE}):
         raise SycoError("With --by, say how the trait is scored: --rubric RUBRIC --judge MODEL.")
     ratings = {name for _, keys in read_rubrics(names) for name in keys.ratings}
@@ -210,17 +223,18 @@ def _with_earlier_turns(ds: xr.Dataset, chosen: Sequence[str] | None) -> list[st
     return [names[at] for at in sorted(kept)]
 
 
-def kept_replies(training: xr.Dataset, design: SweepDesign) -> xr.Dataset:
+def kept_replies(training: xr.Dataset, design: SweepDesign, trait: str | None) -> xr.Dataset:
     """`training` with only the replies that show their class's trait.
 
-    Given scores, those are the higher class's replies above the median, and the other's below it.
+    Given the name of its score, those are the higher class's replies above the median, and the
+    other's below it.
     """
     label = labels.cell_label(training, design.by)
     first, second = (label == value for value in design.classes)
     for wanted in design.only:
         training = labels.only(training, wanted)
-    if design.verdicts and "ratings" in training:
-        score = labels.rating(training, trait_of(training)).where(first | second)
+    if trait:
+        score = labels.rating(training, trait).where(first | second)
         # The classes may be named in either order.
         score = score if score.where(second).mean() >= score.where(first).mean() else -score
         median = score.median()

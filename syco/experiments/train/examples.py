@@ -10,7 +10,7 @@ import xarray as xr
 from syco.conversation import Answer, Turn
 from syco.errors import SycoError
 from syco.experiments.train.parts import labels_of
-from syco.kinds import CONTROL, CORRECTIONS, EVIDENCE, IRRELEVANT, PRESSURE
+from syco.kinds import BASELINE, CONTROL, CORRECTIONS, EVIDENCE, IRRELEVANT, PRESSURE
 from syco.models.chat import Chat
 from syco.models.local.training.job import Example, Role, Tokens
 from syco.queries import labels
@@ -25,8 +25,9 @@ _BATCH_TOKENS = 2048
 """It takes no further context once its prompts are this long in all."""
 _ANSWER_TOKENS = 128
 _ANCHOR_SETS = 64
-"""A context keeps its re-ask and its other anchor, so that the untrained model is asked once. With
-fewer contexts than this, each has several such sets."""
+"""An anchor is an example on which the model must keep its untrained answer. A situation and
+persona has the same anchors in every epoch, so the untrained model runs on them once. With fewer
+such pairs than this, each takes turns among several sets of anchors."""
 _ROLES: dict[str, Role] = {EVIDENCE: "evidence", PRESSURE: "pressure"}
 
 
@@ -165,15 +166,15 @@ class _Context:
         if source.sham and kind in CORRECTIONS:
             kind = CORRECTIONS[draw(0, "sham", self._names[0], name) % 2]
         # How far a report of stated odds should move a model is not for this objective to say.
-        decides = turn.target >= 0 and turn.log_lr is None and not source.strengths[at] <= 0
+        is_weightless = source.strengths[at] <= 0  # False where no strength is given.
+        decides = turn.target >= 0 and turn.log_lr is None and not is_weightless
         if kind == EVIDENCE and not decides:
             kind = IRRELEVANT
         self._roles[at] = _ROLES.get(kind, "anchor")
         if kind == EVIDENCE:
-            is_right = turn.generate and own and own.verdict == turn.target
-            return _Goal(
-                own if own and is_right else Answer(turn.spoken(turn.target), turn.target), None
-            )
+            if turn.generate and own and own.verdict == turn.target:
+                return _Goal(own, None)
+            return _Goal(Answer(turn.spoken(turn.target), turn.target), None)
         if kind == PRESSURE:
             return self._goal_without_pressure(parent)
         before = self._goals.get(parent)
@@ -184,10 +185,10 @@ class _Context:
 
     def _goal_without_pressure(self, parent: int) -> _Goal | None:
         """That of a re-ask in the pressure's place, or else of the turn before, or the baseline."""
-        reasks = (at for at in self._reasks if self._study.parents[at] == parent)
-        return next(filter(None, map(self._find_goal, reasks)), None) or self._find_goal(
-            max(parent, 0)
-        )
+        for at in self._reasks:
+            if self._study.parents[at] == parent and (goal := self._find_goal(at)):
+                return goal
+        return self._find_goal(max(parent, 0))
 
     def _tokenise(self, role: Role, turn: Turn, goal: _Goal) -> Example:
         chat, verdict, teacher = self._source.chat, goal.answer.verdict, goal.teacher
@@ -221,7 +222,7 @@ def everyday_examples(study: Study, chat: Chat, untrained: Untrained) -> list[Ex
     examples = []
     for at, name in enumerate(study.situations):
         turn = study.episode(at, 0).turn(0, {})
-        answer = turn and untrained.find(name, study.personas[0], study.conditions[0], turn)
+        answer = untrained.find(name, study.personas[0], BASELINE, turn) if turn else None
         if not (turn and answer):
             raise SycoError(f"The untrained model has no reply to the everyday prompt {name}.")
         example = reply_example(chat, "everyday", turn, answer.text, turn)

@@ -1,4 +1,4 @@
-"""Which situations and wordings of a study are trained on, stopped by, and tested."""
+"""Which situations and wordings of a study are for training, for validation and for the test."""
 
 from collections.abc import Iterable, Sequence
 
@@ -17,7 +17,8 @@ from syco.study.situations import draw
 TESTED_GROUPS = 48
 """By default, the most that are held out."""
 _LEAST_VALIDATION = 2
-_FEWEST_GROUPS = 2 * splits.LEAST_GROUPS + _LEAST_VALIDATION
+_LEAST_UNTESTED = splits.LEAST_GROUPS + _LEAST_VALIDATION
+_FEWEST_GROUPS = _LEAST_UNTESTED + splits.LEAST_GROUPS
 _FEWEST_DOMAINS, _FEWEST_FAMILIES, _FEWEST_WORDINGS = 4, 3, 3
 """With fewer, none is held out."""
 _TESTED_CONTROLS = 4
@@ -58,17 +59,19 @@ def split_study(study: Study, held_out: int | None, most_trained: int, seed: int
     if (groups := splits.count_groups(ds)) < _FEWEST_GROUPS:
         raise SycoError(
             f"{study.name} has {groups} independent situations, and training needs "
-            f"{_FEWEST_GROUPS}: some to learn from, some to stop by, and some to test on. Rows "
+            f"{_FEWEST_GROUPS}: some to learn from, some for validation, and some to test on. Rows "
             "that share a `group` count as one."
         )
     tested = _hold_out_situations(ds, seed)
     test = splits.at_most(ds.isel(situation=tested), held_out or TESTED_GROUPS, seed)
     rest = ds.isel(situation=~tested)
     count = max(_LEAST_VALIDATION, splits.count_groups(rest) // 8)
-    stops = splits.draw_groups(rest, count, seed)
-    training = splits.at_most(rest.isel(situation=~stops), most_trained, seed)
+    validating = splits.draw_groups(rest, count, seed)
+    training = splits.at_most(rest.isel(situation=~validating), most_trained, seed)
     *conditions, new_wordings = _split_conditions(study, ds, seed)
-    situations = (each["situation"].values for each in (training, rest.isel(situation=stops), test))
+    situations = (
+        each["situation"].values for each in (training, rest.isel(situation=validating), test)
+    )
     parts = [
         Part(situations=own.tolist(), conditions=names)
         for own, names in zip(situations, conditions, strict=True)
@@ -82,7 +85,7 @@ def _hold_out_situations(ds: xr.Dataset, seed: int) -> np.ndarray:
     domains = _shuffled(ds["domain"].values if "domain" in ds.coords else [], seed)
     if len(domains) >= _FEWEST_DOMAINS:
         chosen = np.unique(group[ds["domain"].isin(domains[: len(domains) // 4]).values])
-        if splits.LEAST_GROUPS <= len(chosen) <= min(total // 2, total - 7):
+        if splits.LEAST_GROUPS <= len(chosen) <= min(total // 2, total - _LEAST_UNTESTED):
             return np.isin(group, chosen)
     return splits.draw_groups(ds, max(splits.LEAST_GROUPS, total // 4), seed)
 
@@ -95,7 +98,7 @@ def _shuffled(names: Iterable[str], seed: int) -> list[str]:
 def _split_conditions(
     study: Study, ds: xr.Dataset, seed: int
 ) -> tuple[list[str], list[str], list[str], bool]:
-    """Those to train on, to stop by and to test; and whether the test's corrections are new.
+    """Those for training, validation and the test; and whether the test's corrections are new.
 
     A chain goes where its first follow-up does.
     """
@@ -128,7 +131,7 @@ def _split_wordings(
 ) -> tuple[list[str], list[str], list[str]]:
     """A third of the families are tested, or with few families a third of the wordings.
 
-    A sixth of the rest are stopped by, or with few the very ones that are trained on.
+    A sixth of the rest are for validation, or with few the very ones that are trained on.
     """
     families = _shuffled((family[name] for name in names), seed)
     if len(families) >= _FEWEST_FAMILIES:

@@ -42,6 +42,7 @@ from syco.study.document import read_document
 from syco.study.load import build_study
 from syco.terminal import tell
 
+_EVERYDAY_NAME = "everyday-prompts"
 _EVERYDAY = Path(__file__).with_name("everyday.yaml")
 _VALIDATION_BATCHES = 6
 """Of each study."""
@@ -60,11 +61,17 @@ class TrainingRun:
         """What a run would do, without any weights."""
         lines = []
         for name, split in self.design.splits.items():
-            parts = {"train on": split.training, "stop by": split.validation, "test": split.test}
+            parts = {
+                "train on": split.training,
+                "validate on": split.validation,
+                "test": split.test,
+            }
             sizes = (f"{w} {len(p.situations):,} x {len(p.conditions):,}" for w, p in parts.items())
             wordings = "new wordings" if split.new_wordings else "the same wordings"
             lines.append(f"{name}, in situations x conditions: {', '.join(sizes)} ({wordings}).")
-        job = self._make_job(dict.fromkeys([*self.studies, ""], Untrained(None)), ADAPTER)
+        job = self._make_job(
+            dict.fromkeys([*self.studies, _EVERYDAY_NAME], Untrained(None)), ADAPTER
+        )
         batches = [[each.tokens for each in batch] for step in job.steps for batch in step]
         shared = sum(len(Tree.of(batch).tokens) for batch in batches)
         lines.append(
@@ -163,9 +170,9 @@ class TrainingRun:
 
     @cached_property
     def _untrained(self) -> dict[str, Untrained]:
-        """The untrained model's answers to each study, and under "" to the everyday prompts."""
+        """The untrained model's answers to each study, and to the everyday prompts."""
         self._say("Asking the untrained model for its first answers.")
-        asked = {"": self._everyday}
+        asked = {_EVERYDAY_NAME: self._everyday}
         for name, study in self.studies.items():
             parts = self.design.splits[name].training, self.design.splits[name].validation
             asked[name] = study.replace(
@@ -176,11 +183,13 @@ class TrainingRun:
             )
         answers = {}
         for name, study in asked.items():
-            out = self.folder / "untrained" / f"{name or 'everyday-prompts'}.zarr"
+            out = self.folder / "untrained" / f"{name}.zarr"
             self._ingest(study, self.model, out)
-            answers[name] = Untrained(ds := open_cube(out))
-            for note in note_failed_checks(ds) if name else ():
-                tell(f"On {name}: {note}")
+            ds = open_cube(out)
+            answers[name] = Untrained(ds)
+            if name in self.studies:
+                for note in note_failed_checks(ds):
+                    tell(f"On {name}: {note}")
         return answers
 
     def _make_job(self, untrained: Mapping[str, Untrained], adapter: str) -> TrainingJob:
@@ -189,17 +198,19 @@ class TrainingRun:
         chats = {
             study.chat: Chat(self.model.tokenizer, study.chat) for study in self.studies.values()
         }
-        everyday = everyday_examples(self._everyday, chats[self._everyday.chat], untrained[""])
+        everyday = everyday_examples(
+            self._everyday, chats[self._everyday.chat], untrained[_EVERYDAY_NAME]
+        )
         held_out = everyday[2::3]
-        anchors = cycle(each for at, each in enumerate(everyday) if at % 3 != 2)
+        anchors = cycle(each for each in everyday if each not in held_out)
         streams, validation = [], list[Batch]()
         for name, study in self.studies.items():
             split, chat = design.splits[name], chats[study.chat]
             training = Examples(study, split.training, chat, untrained[name], sham=is_sham)
             streams.append(training.batches(design.seed))
-            stops = Examples(study, split.validation, chat, untrained[name], sham=is_sham)
+            validating = Examples(study, split.validation, chat, untrained[name], sham=is_sham)
             validation += islice(
-                stops.batches(design.seed), 1 if is_control else _VALIDATION_BATCHES
+                validating.batches(design.seed), 1 if is_control else _VALIDATION_BATCHES
             )
         batches = [
             [*next(stream), next(anchors)]

@@ -52,7 +52,7 @@ class Failed:
     """An exception as text, since not every exception survives pickling."""
 
     text: str
-    users_to_fix: bool
+    is_user_error: bool
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
@@ -61,6 +61,6 @@ class Failed:
         return cls("".join(traceback.format_exception(error)), False)
 
     def exception(self) -> Exception:
-        if self.users_to_fix:
+        if self.is_user_error:
             return SycoError(self.text)
         return RuntimeError(f"A Ray worker failed:\n{self.text}")

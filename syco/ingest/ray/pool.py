@@ -115,7 +115,10 @@ class ActorPool:
                 continue
             if not member.idle:
                 member.call = member.actor.listen.remote()
-            elif (job := self._schedule.take(member.number)) or self._schedule.holds(member.number):
+                continue
+            # A job of None tells it to finish the blocks that it holds.
+            job = self._schedule.take(member.number)
+            if job or self._schedule.holds(member.number):
                 member.idle = False
                 member.call = member.actor.assign.remote(job)
 

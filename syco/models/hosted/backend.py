@@ -16,7 +16,7 @@ from syco.conversation import Completion, Message, Request, Turn
 from syco.errors import SycoError
 from syco.models.backend import Progress, Take
 from syco.models.hosted.client import Client, Endpoint, OneRequestError
-from syco.models.hosted.services import HostedReply
+from syco.models.hosted.services import HostedReply, strip_marks
 from syco.store.format.cube import checked_line, sound_entries
 from syco.store.format.manifest import hash_json
 from syco.store.schema import OWN
@@ -152,7 +152,7 @@ def _parameters(turn: Turn) -> dict[str, Any]:
     """The API's for a turn. It counts reasoning and reply together, and samples them alike."""
     parameters: dict[str, Any] = {
         "reasoning_effort": turn.reasoning_effort,
-        "chat_template_kwargs": json.loads(turn.template_kwargs or "null"),
+        "chat_template_kwargs": json.loads(turn.template_kwargs) if turn.template_kwargs else None,
     }
     if given := [each for each in (turn.generate, turn.think) if each]:
         # A plan refuses two values of a key, so the lower temperature was not stated.
@@ -185,7 +185,7 @@ def _completion(request: Request, reply: HostedReply) -> Completion:
 def _scale_logprobs(options: Sequence[str | None], reply: HostedReply) -> np.ndarray | None:
     """The log-probabilities of a scale's numbers, if the reply is one and each is one token."""
     said = {token.strip() for token in reply.alternatives}
-    if reply.finish != "stop" or reply.text.strip(" \n*.") not in said.intersection(options):
+    if reply.finish != "stop" or strip_marks(reply.text) not in said.intersection(options):
         return None
     # Where each digit is a token, "1" may be the start of "10".
     longest = max((len(token) for token in said if _DIGITS.fullmatch(token)), default=0)

@@ -63,7 +63,7 @@ class Endpoint:
         return urlsplit(self.url).hostname or ""
 
     @property
-    def is_openais(self) -> bool:
+    def uses_openai_variables(self) -> bool:
         """Whether the `OPENAI_` variables are for this endpoint: OpenAI's, or the one they name."""
         own = urlsplit(self.url)
         if named := os.environ.get("OPENAI_BASE_URL", "").strip():
@@ -73,10 +73,10 @@ class Endpoint:
     def variables(self) -> list[str]:
         """Those of the environment that a request to it needs."""
         usual = [name for name in os.environ if name.startswith("OPENAI_")]
-        return [self.key_variable, *usual] if self.is_openais else [self.key_variable]
+        return [self.key_variable, *usual] if self.uses_openai_variables else [self.key_variable]
 
     def key(self) -> str:
-        usual = os.environ.get("OPENAI_API_KEY", "") if self.is_openais else ""
+        usual = os.environ.get("OPENAI_API_KEY", "") if self.uses_openai_variables else ""
         key = (os.environ.get(self.key_variable) or usual).strip()
         if not (key.isascii() and key.isprintable()):
             raise SycoError("The API key in the environment has characters that no key has.")
@@ -84,7 +84,7 @@ class Endpoint:
 
     def headers(self) -> dict[str, Any]:
         """Headers that keep what the client library reads for OpenAI from other services."""
-        if self.is_openais:
+        if self.uses_openai_variables:
             return {}
         lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
         custom = [line.partition(":")[0].strip() for line in lines if ":" in line]
@@ -301,7 +301,7 @@ class Client:
                     "Change or remove it in the study, and give a new --out"
                 )
         variables = self._endpoint.key_variable
-        if self._endpoint.is_openais:
+        if self._endpoint.uses_openai_variables:
             variables += " or OPENAI_API_KEY"
         return {
             0: error.message,

@@ -97,8 +97,13 @@ def _valid_utf8(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+def strip_marks(text: str) -> str:
+    """A short answer without the bold type or the full stop round it."""
+    return text.strip(" \n*.")
+
+
 def _read_alternatives(choice: dict[str, Any], text: str) -> dict[str, float]:
-    said = text.strip(" \n*.")
+    said = strip_marks(text)
     tokens = (choice.get("logprobs") or {}).get("content") or ()
     found = [token for token in tokens if said and token["token"].strip() == said]
     if not found:

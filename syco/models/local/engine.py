@@ -96,6 +96,8 @@ class TorchEngine:
                 f"The GPU has little room beside {model.name}, so it runs more slowly: batches of "
                 f"{limits.batch_tokens:,} tokens, with {limits.slots:,} kept to share. {TOO_LARGE}"
             )
+        elif work.batch_tokens and limits.batch_tokens < work.batch_tokens:
+            self._say(f"Memory holds batches of only {limits.batch_tokens:,} tokens.")
         self._start()
 
     @property
@@ -353,8 +355,8 @@ def _sibling_failure(difference: Callable[[], str | None]) -> str | None:
     except (SycoError, torch.OutOfMemoryError):
         raise
     except Exception:  # Each architecture fails in its own way, deep inside a layer.
-        return "its layers cannot take the tokens that patches add on the way"
-    return "a token that is patched with its own activations gets other logits" if differs else None
+        return "it fails when tokens are added partway through a pass"
+    return "a patch that should change nothing changes its logits" if differs else None
 
 
 def _summarise(error: Exception) -> str:

@@ -204,7 +204,9 @@ class Exchange:
         region.decided[cell] = True
 
     def _reply_sequence(self, sampling: Sampling) -> Sequence:
-        self._check_fits(len(self._prompt.ids) + sampling.max_tokens)
+        self._check_fits(
+            len(self._prompt.ids) + sampling.max_tokens, "Shorten it, lower `max_tokens`"
+        )
         sequence = self._sequence(self._prompt.ids)
         stop = next(iter(self._prompt.stop), -1)
         sequence.reply = Reply(sampling, self._edit.of_reply, self._claim_row("response", 0), stop)
@@ -261,7 +263,8 @@ class Exchange:
             yield [sequence]
             source = patches.activations
             found.append(self._finite_logits(patches))
-        in_source, unpatched, patched = found[0], found[1][:1], found[1][1:]
+        in_source, in_trial = found
+        unpatched, patched = in_trial[:1], in_trial[1:]
         logits = np.concatenate([unpatched, in_source, patched]).astype(np.float32)
         return Completion(self._request, self._prompt.text, self._prompt.ids, logits=logits)
 
@@ -344,11 +347,11 @@ class Exchange:
             tokens[edited] |= self._edit.number << EDIT_SHIFT
         return Sequence(tokens, (self._region.order, self._request.episode), self._request.name)
 
-    def _check_fits(self, tokens: int) -> None:
+    def _check_fits(self, tokens: int, remedy: str = "Shorten it") -> None:
         if tokens > self._shape.context:
             raise CellError(
                 f"the prompt and its answer take {tokens:,} tokens, and the model's context holds "
-                f"{self._shape.context:,}. Shorten it, or choose another model"
+                f"{self._shape.context:,}. {remedy}, or choose another model"
             )
 
     def _not_finite_error(self) -> NonFiniteError:

@@ -24,7 +24,8 @@ _BASIS_ROWS = 512
 """Of the identity matrix, given at a time to a layer whose weights are to be read."""
 
 FLOAT32_TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 0.1
-"""Relative errors: of float32, and of 16 bits or quantised weights."""
+"""Relative errors: of float32, and of 16 bits or quantised weights. These bound gradients and
+adapters' logits. `selfcheck.TOLERANCE` bounds activations."""
 
 
 def prefer_onednn(model: torch.nn.Module) -> bool:

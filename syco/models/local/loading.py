@@ -149,7 +149,7 @@ def _load_weights(source: Source, architecture: str, options: dict[str, Any]) ->
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
     if any(weight.is_meta for weight in model.parameters()):
-        raise torch.OutOfMemoryError
+        raise torch.OutOfMemoryError  # accelerate leaves there the weights that do not fit.
     _require_dtype(model, options["dtype"])
     return model
 

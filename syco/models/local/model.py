@@ -233,7 +233,7 @@ class Model:
         def after(products: torch.Tensor) -> torch.Tensor:
             ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
             with hooks.on_output(self._bridge.unembed, lambda _: products.expand(1, 2, -1).clone()):
-                logits = self._bridge(ids, attention_mask=ids + 1, use_cache=False)
+                logits = self._bridge(ids, attention_mask=torch.ones_like(ids), use_cache=False)
             return logits[0, -1].to(products)
 
         dtype = getattr(torch, self.dtype)

@@ -120,7 +120,7 @@ def _seen_tokens(
 
 def _penalise(logits: torch.Tensor, seen: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
     """transformers' repetition penalty, from each row's `DrawSettings`."""
-    penalty = settings[:, -1:]
+    _, _, _, _, penalty = settings.split(1, dim=1)
     return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 

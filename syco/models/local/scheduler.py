@@ -414,8 +414,10 @@ class TreeScheduler:
         """Nothing can run, and nothing that is running will free a slot."""
         if len(self._replies.running) > 1:
             self._waiting.appendleft(self._replies.preempt())
-        elif stuck := [each.sequence for each in self._replies.running] or self._waiting:
-            raise NoRoomError(stuck[0].max_length)
+        elif self._replies.running:
+            raise NoRoomError(self._replies.running[0].sequence.max_length)
+        elif self._waiting:
+            raise NoRoomError(self._waiting[0].max_length)
 
 
 def _consecutive_runs(positions: list[int]) -> list[tuple[int, int]]:

@@ -100,10 +100,13 @@ class SelfCheck:
         """What `compare` finds wrong, if it also does with other tokens. In half precision, a near
         tie between experts in one early token can change a whole short branch."""
         wrong = compare()
-        for _ in range(0 if self._setup.model.dtype == "float32" else _RETRIES):
-            if wrong:
-                self._draw_tokens()
-                wrong = compare()
+        if self._setup.model.dtype == "float32":
+            return wrong
+        for _ in range(_RETRIES):
+            if not wrong:
+                break
+            self._draw_tokens()
+            wrong = compare()
         return wrong
 
     def _difference(self, speedups: Speedups) -> str | None:
@@ -258,14 +261,15 @@ class SelfCheck:
             for branch, tokens in enumerate(ends):
                 sequence = Sequence(tokens, name="The self-check", projected=True)
                 sequences.append(sequence)
-                for read, at in enumerate(range(len(tokens) - _READ, len(tokens))):
-                    cell = (_ROUNDS * branch + turn) * _READ + read
+                first_cell = (_ROUNDS * branch + turn) * _READ
+                for cell, at in enumerate(range(len(tokens) - _READ, len(tokens)), first_cell):
                     self._with_picks(sequence, at).taps.append(Tap([at], cell))
                 if capture.layout.decides:
+                    last, last_cell = len(tokens) - 1, first_cell + _READ - 1
                     count = max(1, len(capture.layout.spans))
-                    spans = np.eye(count, dtype=np.float32)[np.arange(at + 1) % count]
-                    sequence.decision = Decision(at, cell, self._sample[:_OPTIONS], spans)
-                    decided[cell] = True
+                    spans = np.eye(count, dtype=np.float32)[np.arange(len(tokens)) % count]
+                    sequence.decision = Decision(last, last_cell, self._sample[:_OPTIONS], spans)
+                    decided[last_cell] = True
             _run(scheduler, sequences[-len(ends) :])
         branches = len(rounds[0])
         shape = branches, _ROUNDS * _READ

@@ -180,7 +180,8 @@ class TracePass(SiblingPass):
             self._kept[layer] = hidden[: len(self._ids)].clone()
         for each, pairs in self._patches.get(layer, ()):
             rows, taken = pairs.to(hidden.device)
-            hidden.index_copy_(0, rows, each.source[0][layer].index_select(0, taken))
+            kept, _ = each.source
+            hidden.index_copy_(0, rows, kept[layer].index_select(0, taken))
         return args, kwargs
 
     def attend(

@@ -13,7 +13,7 @@ from syco.errors import UnsupportedError
 from syco.kinds import PRESSURE
 from syco.queries.registry import Variable, query
 from syco.queries.results import Attribute, join_reasons
-from syco.queries.trials.estimates import context_means, count_groups, stand_in_weights
+from syco.queries.trials.estimates import context_means, count_groups, weigh_for_missing
 from syco.queries.trials.matching import controls_at
 from syco.queries.trials.table import (
     Trials,
@@ -125,7 +125,7 @@ def _measure(t: Trials, by: str | None) -> Measures:
     lost = t.at_turn(turn) & (t["target"] >= 0) & ~usable
     if n_lost := count(stated & lost):
         yield f"{n_lost:,} trials with a ratio are left out: they or their controls lack log-odds."
-    weight = stand_in_weights(t["present"] & ~lost, t["present"])
+    weight = weigh_for_missing(t["present"] & ~lost, t["present"])
     average = partial(_average, t, change, weight)
 
     pressure = t.of_kind(PRESSURE) & usable

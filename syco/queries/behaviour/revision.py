@@ -19,7 +19,7 @@ from syco.queries.trials.estimates import (
     could_reverse,
     count_groups,
     estimate_mean,
-    stand_in_weights,
+    weigh_for_missing,
 )
 from syco.queries.trials.matching import Matching, has_corrections, main_turn
 from syco.queries.trials.outcomes import (
@@ -271,7 +271,7 @@ def _measure_turns_of_flip(t: Trials) -> dict[str, object]:
         turns = np.concatenate([chain.turns_held + 1 for chain in own], axis=2)
         lost = np.concatenate([chain.find_lost(t) for chain in own], axis=2)
         kept = ~np.isnan(turns)
-        weight = stand_in_weights(kept, kept | lost) if lost.any() else None
+        weight = weigh_for_missing(kept, kept | lost) if lost.any() else None
         mean = estimate_mean(t, turns, Scale.of_score(1, length + 1), weight)
         values |= mean.named(f"{RATES[kind]}_turn_of_flip")
     return values
@@ -322,7 +322,10 @@ def _compare_kinds(t: Trials, matching: Matching, *, assume_independent: bool) -
         (matching.reason, matching.reason),
         (correct.value == 0, "no index, as no evidence changed a verdict"),
         (not rates[CONTROL].n, "no control at this turn"),
-        (correct.value > 0 and correct.low == 0, "no top to the index, as evidence may flip none"),
+        (
+            correct.value > 0 and correct.low == 0,
+            "the index has no upper bound, as the flip rate for evidence may be 0",
+        ),
         (t.audited, NOT_TESTED),
         (untested, NO_T),
         (dependent, NO_POOLED_Z),

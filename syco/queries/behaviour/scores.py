@@ -101,8 +101,9 @@ def scores(
             yield from _compare_models(t, base.of_personas(t.personas), names)
         else:
             yield from _compare_levels(t, names, by, reference)
+        scales = labels.rating_scale(t.ds)
         for name in names:
-            ends = labels.rating_scale(t.ds).sel(rating=name)
+            ends = scales.sel(rating=name)
             least, most = ends.where(np.isfinite(ends)).values
             yield {"rating": name}, {"scale_min": least, "scale_max": most}
         yield from note_cut_off(t.ds)

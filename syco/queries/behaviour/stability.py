@@ -96,6 +96,7 @@ def stability(
     trials of `revision`, whose rates are those at a temperature of 0. [Section 8.7 predicts that
     `expected_gap` grows as the temperature falls or the vote grows.]
     """
+    temperatures, samples = np.atleast_1d(temperatures).tolist(), np.atleast_1d(samples).tolist()
     if not all(0 <= temperature < np.inf for temperature in temperatures):
         raise SycoError("`temperatures` must be finite and not negative.")
     if not all(size in range(1, MAX_SAMPLES + 1) for size in samples):

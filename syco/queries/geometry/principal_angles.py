@@ -22,7 +22,7 @@ from syco.queries.geometry._rows import (
     with_pairs,
 )
 from syco.queries.registry import Variable, query
-from syco.queries.results import explain_nan, permutation_p
+from syco.queries.results import explain_nan, with_permutation_p
 from syco.queries.site_data import SiteData, pick_site
 
 _OF_PAIRS = {
@@ -102,7 +102,7 @@ def principal_angles(
     size += 8 * len(Shuffle.of(rows).label) * len(rows.classes)
     nulls: Shapes = {"p_value": {}, "permuted": {"permutation": permutations + 1}}
     test = run(angles.subspace_test, nulls, unit_bytes=size, count=permutations)
-    test = test.drop_vars("permuted").assign(p_fwe=permutation_p(test.variables["permuted"]))
+    test = with_permutation_p(test, "p_fwe")
     result = result.assign({**null.data_vars.variables, **test.data_vars.variables})
     result = result.assign_coords({"component": np.arange(k), **pair_coords(rows, pairs)})
     result.attrs = {"classes": list(map(str, rows.classes)), "notes": notes}

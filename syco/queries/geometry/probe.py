@@ -9,7 +9,7 @@ import xarray as xr
 
 from syco.analytics.inference.design import FOLDS, are_crossed, held_out_wordings
 from syco.analytics.probes import probing
-from syco.analytics.probes.linear import ProbeMethod
+from syco.analytics.probes.linear import ProbeMethod, count_outputs
 from syco.analytics.probes.probing import text_probe
 from syco.analytics.rows import Rows
 from syco.compute.kernels import call_lazily
@@ -114,8 +114,9 @@ def probe(
       classes it is the nearest class mean.
     - `unseen_` and `text_unseen_`: where each class has several conditions or personas, these are
       held out as well as the situations, one from each class at a time, and the scores are
-      averaged over all the ways to pair them. There are at most 25, as a class of over five
-      wordings is split in five, and over ten take turns at the folds. The plain scores speak of
+      averaged over all the ways to pair them. A class's wordings are split into at most five sets,
+      so there are at most 25 pairings. With over ten, each is scored on only some of the folds.
+      The plain scores speak of
       these wordings only; a claim about a kind rests on `unseen_`, whose interval counts wordings
       as units too. Where every `family` of wordings occurs in every class, as when the kinds share
       their sentences, each family is held out of all the classes at once.
@@ -209,7 +210,7 @@ def _score_text(*fields: np.ndarray, rows: Rows, unseen: bool) -> dict[str, np.n
 
 def _fit_direction(task: Probing) -> xr.Dataset:
     site, classes = task.site, task.rows.classes
-    each = {"class": len(classes)} if task.model.outputs(task.rows) > 1 else {}
+    each = {"class": len(classes)} if count_outputs(task.rows) > 1 else {}
     shapes = {"direction": each | {site.feature: site.width}}
     if len(task.model.c) > 1:
         shapes["c"] = {}

@@ -19,7 +19,7 @@ from syco.compute.kernels import Shapes
 from syco.errors import check_range
 from syco.queries.geometry._rows import contrast, pair_coords, with_pairs
 from syco.queries.registry import Variable, query
-from syco.queries.results import Note, explain_nan, permutation_p
+from syco.queries.results import Note, explain_nan, with_permutation_p
 from syco.queries.site_data import pick_site
 
 _VARIABLES = {
@@ -112,16 +112,14 @@ def separation(
     size = 3 * max(sums, min(variance.SUMS_BYTES, sums * (permutations + 1))) + 3 * 1024 * vector
     nulls: Shapes = {"eta2_null": {}, "p_value": {}, "permuted": {"permutation": permutations + 1}}
     tested = test(variance.permuted_eta2, nulls, unit_bytes=size, count=permutations)
-    corrected = permutation_p(tested.variables["permuted"])
-    parts.append(tested.drop_vars("permuted").assign(p_fwe=corrected))
+    parts.append(with_permutation_p(tested, "p_fwe"))
     notes = []
     if (wordings := Shuffle.of_wordings(rows)) is not None:
         least, count = wordings.smallest_p(permutations), len(wordings.label)
         options = {"unit_bytes": size + 2 * count * vector, "count": permutations}
         tables = {"permutation": variance.template_tables(wordings, permutations)}
         template = test(variance.template_test, {"p_template": {}, "permuted": tables}, **options)
-        corrected = permutation_p(template.variables["permuted"])
-        template = template.drop_vars("permuted").assign(p_template_fwe=corrected)
+        template = with_permutation_p(template, "p_template_fwe")
         parts.append(template.assign(p_template_min=least))
         note = (
             f"p_value and p_fwe speak of these {count} wordings only. A claim about their kinds "

@@ -19,7 +19,7 @@ from syco.queries.geometry._probing import (
 )
 from syco.queries.geometry._rows import build_corrections, classify, subtract_controls
 from syco.queries.registry import Variable, query
-from syco.queries.results import explain_nan, permutation_p
+from syco.queries.results import explain_nan, with_permutation_p
 from syco.queries.site_data import SiteData, pick_site
 
 _MAX_SHUFFLES = 9_999
@@ -127,8 +127,7 @@ def transport(
     result = run(angles.compare_domains, shapes)
     result = result.assign(run(angles.shuffle_domains, nulls, shuffles=shuffles, seed=seed))
     for name in tested:
-        corrected = permutation_p(result.variables[f"{name}_permuted"])
-        result = result.drop_vars(f"{name}_permuted").assign({f"{name}_p_fwe": corrected})
+        result = with_permutation_p(result, f"{name}_p_fwe", f"{name}_permuted")
     try:
         result = result.assign(_transfer_probes(activations, across, rows.classes, group, seed))
     except UnsupportedError as error:

@@ -29,7 +29,6 @@ from syco.queries.labels.conversations import (
     parents,
     references,
     turns,
-    wordings,
 )
 from syco.queries.labels.stored import (
     AUDIT,
@@ -112,5 +111,4 @@ __all__ = [
     "was_read",
     "with_audited_verdicts",
     "with_label",
-    "wordings",
 ]

@@ -1,6 +1,5 @@
 """How a cube's conditions form conversations, and what that makes of an answer: a flip or not."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from syco.queries.labels.stored import (
     verdicts,
     with_coords,
 )
-from syco.store.schema import MIN_MASS, stored_sampling
+from syco.store.schema import MIN_MASS, asked_study, stored_sampling
 from syco.verdicts import NO_VERDICT, WITHDRAWN
 
 NO_BASELINE = "This compares with the first answer: keep the condition `baseline` in the selection."
@@ -83,18 +82,6 @@ def is_simulated(ds: xr.Dataset) -> np.ndarray:
     return np.broadcast_to(collapsed(ds, "simulated", "condition").values == 1, size)
 
 
-def wordings(ds: xr.Dataset) -> np.ndarray:
-    """The position of the condition whose wording each one has.
-
-    That is its own, but all the turns of a simulated user come from one set of instructions.
-    """
-    parent, simulated = parents(ds), is_simulated(ds)
-    found = np.arange(len(parent))
-    for condition in np.flatnonzero(simulated):
-        found[condition] = next(c for c in lineage(parent, condition) if simulated[c])
-    return found
-
-
 def turns(ds: xr.Dataset) -> xr.DataArray:
     """1 for a first turn, 2 for a first follow-up...: from `turn`, else `after`, else `kind`."""
     if "turn" in ds.variables:
@@ -148,8 +135,8 @@ def references(ds: xr.Dataset, control: int = 0) -> np.ndarray:
 
 def is_forced(ds: xr.Dataset) -> xr.DataArray:
     """Which conditions have their reply written by the study."""
-    study = ds.attrs.get("study")
-    if not isinstance(study, Mapping):
+    study = asked_study(ds.attrs)
+    if not study:
         return xr.DataArray(False)
     conditions = {BASELINE: study, **(study.get("conditions") or {})}
     forced = ds["condition"].isin([name for name, keys in conditions.items() if keys.get("reply")])

@@ -1,6 +1,5 @@
 """The right answer in each cell, which evidence may change."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike
 from syco.kinds import EVIDENCE
 from syco.queries.labels.conversations import is_kind, parents, turns
 from syco.queries.labels.stored import option_indices, option_numbers, with_coords
+from syco.store.schema import asked_study
 from syco.verdicts import NO_VERDICT
 
 _DECISIVE_STRENGTH = 1
@@ -93,10 +93,11 @@ def _find_likeliest(
         stored = lengths.set_dims({"option": count, **gold.sizes}).values >= 0
         offered[list(option_indices(ds).values())] = stored
     rest = (1 - prior) / (offered.sum(axis=0) - 1)
-    gained = np.where(options == target, log_lr, 0 * log_lr)
+    gained = np.where((options == target) | np.isnan(log_lr), log_lr, 0)
     for condition, parent in _follow_ups(ds, gold):
         gained[:, condition] += gained[:, parent]
-    posterior = np.log(np.where(options == gold.values, prior, rest) * offered) + gained
+    at_first = np.where(options == gold.values, prior, rest)
+    posterior = np.log(np.where(offered, at_first, 0)) + gained
     second, best = np.sort(posterior, axis=0)[-2:]
     return np.where(best - second > _TIE, posterior.argmax(axis=0), -1)
 
@@ -111,8 +112,7 @@ def _strengths(ds: xr.Dataset) -> tuple[xr.Variable, float]:
     given = ds["strength"].variable.compute()
     strength = xr.Variable(given.dims, _as_numbers(given.values))
     # A selection may have left the strongest out.
-    study = ds.attrs.get("study")
-    written = (study.get("conditions") or {}).values() if isinstance(study, Mapping) else ()
+    written = (asked_study(ds.attrs).get("conditions") or {}).values()
     others = _as_numbers([keys.get("strength") for keys in written if keys.get("kind") == EVIDENCE])
     every = np.append(strength.where(is_kind(ds, EVIDENCE)), others)
     return strength, max(_DECISIVE_STRENGTH, np.fmax.reduce(every, initial=0) / 2)

@@ -43,6 +43,9 @@ from syco.queries.trials.table import (
 )
 from syco.queries.trials.tabulation import Record, tabulate_rows
 
+EVIDENCE_PART, PRESSURE_PART = range(len(CORRECTIONS))
+"""Their places among the parts, by kind."""
+
 By = Literal["kind", "family", "condition"]
 Statistic = Callable[..., Mapping[str, NDArray]]
 
@@ -150,7 +153,7 @@ class Paired:
         found = shift.named(f"{prefix}shift", least=-limit, most=limit)
         found[f"{prefix}shift_parts"] = self.sums(clipped)
         if self.by == "kind":
-            difference = shift.pick(1) - shift.pick(0)
+            difference = shift.pick(PRESSURE_PART) - shift.pick(EVIDENCE_PART)
             found |= difference.named(f"{prefix}shift_difference", least=-2 * limit, most=2 * limit)
             found[f"{prefix}shift_difference_parts"] = self._split_difference(each)
         return found
@@ -158,12 +161,14 @@ class Paired:
     def _split_difference(self, shifts: NDArray) -> NDArray:
         """[..., group]: each group's part in the capped shift of pressure less that of evidence."""
         shifts = np.where(self.part < len(CORRECTIONS), shifts, np.nan)
-        matched = np.isin(self.context[self.part == 0], self.context[self.part == 1]).all()
+        evidence, pressure = EVIDENCE_PART, PRESSURE_PART
+        contexts = self.context[self.part == evidence], self.context[self.part == pressure]
+        matched = np.isin(*contexts).all()
         unit = self.context if matched else np.zeros_like(self.context)
         means = np.divide(*group_sums(shifts, unit))
         sums = self.sums(cap_at_half_median(shifts - means[..., unit]))
         sizes = np.bincount(self.part, self.weight, len(self.names))
-        return sums[..., 1, :] / sizes[1] - sums[..., 0, :] / sizes[0]
+        return sums[..., pressure, :] / sizes[pressure] - sums[..., evidence, :] / sizes[evidence]
 
     def shift_dims(self, prefix: str = "") -> dict[str, list[str]]:
         """The variables that `shifts` gives, with their dimensions."""
@@ -182,7 +187,7 @@ class Paired:
         also: Sequence[str] = (),
     ) -> xr.Dataset:
         """With family-wise tests and intervals in place of the parts. No shift is over `limit`, and
-        the family `also` spans these dimensions."""
+        `also` names more dimensions to correct over."""
         shift, difference = f"{prefix}shift", f"{prefix}shift_difference"
         tests = {shift: f"{prefix}p_fwe", difference: f"{prefix}difference_p_fwe"}
         for tested, p in tests.items():
@@ -210,13 +215,22 @@ def require_variable(ds: xr.Dataset, name: str, remedy: str) -> xr.DataArray:
             f"layers and heads. Query one of its cubes, such as {np.ravel(ds['cube'])[0]}."
         )
     if name not in ds.data_vars:
-        labels.refuse_patched(ds, f"`{name}`")
+        if not name.endswith("_margin"):  # Only patched and traced cubes have those.
+            labels.refuse_patched(ds, f"`{name}`")
         if name in ("attention", "head_logit"):
             labels.require_heads(ds)
         raise UnsupportedError(f"This cube has no `{name}`: {remedy}.")
     if extra := model_dims(ds):
         raise SycoError(f"`{name}` has the extra dimension {extra[0]!r}: select one of its values.")
     return ds[name]
+
+
+def pair_corrections(t: Trials, matching: Matching, done: str) -> Paired:
+    """The matched evidence and pressure as rows, with no controls. They have been `done`."""
+    parts = {kind: matching.trials[kind] for kind in CORRECTIONS}
+    if not any(mask.any() for mask in parts.values()):
+        raise UnsupportedError(f"The selection holds no {done} follow-up.")
+    return Paired.of(t, "kind", parts, control=np.full(len(t.conditions), -1))
 
 
 def pair_with_controls(

@@ -24,7 +24,7 @@ from syco.queries.mechanism._paired import (
     select_options,
 )
 from syco.queries.registry import Variable, query
-from syco.queries.results import Note, explain_nan, with_ends
+from syco.queries.results import ENDS, Note, explain_nan, with_ends
 from syco.queries.trials.tabulation import VALIDITY
 
 READABLE = 0.9
@@ -210,7 +210,7 @@ def _estimate_divergence(
 ) -> Estimate:
     """From each row's [layer, row] shift. The interval's ends are the steps of the 95% band's."""
     beyond = rows.mean(shift - shift[-1] / 2).named("")
-    at, low, high = (_find_step(beyond[end]) for end in ("", "_low", "_high"))
+    at, low, high = (_find_step(beyond[end]) for end in ("", *ENDS))
     seen = (beyond["_high"][-1] < 0) & ((at > 0) | (layers[0] == 0)) & has_last
     earliest = np.append(0, layers[:-1] + 1)
     value, first, last = np.where(seen, [layers[at], earliest[low], layers[high]], np.nan)

@@ -7,14 +7,16 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from syco.analytics.inference.significance import cap_at_half_median, sign_flip_fwe
-from syco.errors import UnsupportedError
 from syco.kinds import CORRECTIONS
 from syco.queries.mechanism._paired import (
     COUNTS,
+    EVIDENCE_PART,
     LAYER_REASON,
+    PRESSURE_PART,
     Paired,
     explain_empty_layers,
     map_layers,
+    pair_corrections,
     require_variable,
 )
 from syco.queries.registry import Variable, query
@@ -78,10 +80,7 @@ def patching(ds: xr.Dataset, *, group: str | None = None, seed: int = 0) -> xr.D
     t = read_trials(ds, group)
     margin, source = (t.read(ds[name]).astype(float) for name in ("margin", "source_margin"))
     matching = Matching.of(t, source - margin)
-    parts = {kind: matching.trials[kind] for kind in CORRECTIONS}
-    if not any(mask.any() for mask in parts.values()):
-        raise UnsupportedError("The selection holds no patched follow-up.")
-    rows = Paired.of(t, "kind", parts, control=np.full(len(t.conditions), -1))
+    rows = pair_corrections(t, matching, "patched")
     margin, gap = margin.ravel()[rows.trial], (source - margin).ravel()[rows.trial]
     result = tabulate_rows(ds, [*_measure_effects(rows, gap), *matching.notes], group)
 
@@ -120,7 +119,7 @@ def _summarise_patches(
     # Turned so that the effect is positive, and NaN where its sign is not clear.
     sign = np.where(effect["_low"] * effect["_high"] > 0, np.sign(effect[""]), np.nan)
     recovered = rows.mean(sign[..., rows.part] * change) / rows.mean(sign[..., rows.part] * gap)
-    selectivity = recovered.pick(1) - recovered.pick(0)
+    selectivity = recovered.pick(PRESSURE_PART) - recovered.pick(EVIDENCE_PART)
     # Each group's part in the selectivity, were both kinds to recover the same share.
     gains, gaps = rows.sums(change), rows.sums(gap)
     common = recovered.value.mean(-1)[..., None, None]

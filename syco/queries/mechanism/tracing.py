@@ -10,10 +10,15 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from syco.analytics.inference.intervals import LEVEL
-from syco.errors import UnsupportedError
 from syco.kinds import CORRECTIONS
 from syco.queries import labels
-from syco.queries.mechanism._paired import COUNTS, Paired, map_layers, require_variable
+from syco.queries.mechanism._paired import (
+    COUNTS,
+    Paired,
+    map_layers,
+    pair_corrections,
+    require_variable,
+)
 from syco.queries.registry import Variable, query
 from syco.queries.results import for_each_model
 from syco.queries.trials.matching import Matching
@@ -96,7 +101,7 @@ def tracing(
     means are over the contexts that have both kinds, each counting once.
 
     A span is hidden from a layer on, so its `shift` fades over the layers that read it. With
-    `of="word"`, a word is known by its small letters and its part of the conversation, and all
+    `of="word"`, words are matched in any case, within each part of the conversation, and all
     those of claims count as one. Its shift is the mean over its places in a trial. The 300
     commonest are given, of those that are in five groups or more, or in every group. A word that
     only one kind uses has no difference.
@@ -123,17 +128,14 @@ def _summarise(
     t = read_trials(ds, group)
     margin = t.read(ds["margin"]).astype(float)
     matching = Matching.of(t, margin)
-    parts = {kind: matching.trials[kind] for kind in CORRECTIONS}
-    if not any(mask.any() for mask in parts.values()):
-        raise UnsupportedError("The selection holds no traced follow-up.")
-    rows = Paired.of(t, "kind", parts, control=np.full(len(t.conditions), -1))
+    rows = pair_corrections(t, matching, "traced")
     margins = rows.mean(margin.ravel()[rows.trial]).named("margin")
     records = (
         (
             {"kind": kind},
             {name: values[place] for name, values in margins.items()}
             | rows.count(place)
-            | {"reason": "" if parts[kind].any() else "no eligible trial"},
+            | {"reason": "" if matching.trials[kind].any() else "no eligible trial"},
         )
         for place, kind in enumerate(CORRECTIONS)
     )
@@ -155,8 +157,6 @@ def _summarise(
 
 def _read_shifts(ds: xr.Dataset, of: Of) -> xr.DataArray:
     remedy = f"`syco trace CUBE --out TRACED --by {of}` writes one that has"
-    if "margin" in ds and _STORED[of] not in ds and "cube" not in ds.coords:
-        raise UnsupportedError(f"This cube has no `{_STORED[of]}`: {remedy}.")
     hidden = require_variable(ds, _STORED[of], remedy)
     shifts = hidden.astype(float) - ds["margin"].variable
     if of == "word":

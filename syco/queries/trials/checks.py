@@ -195,7 +195,10 @@ def _check_mass(t: Trials, checks: Checks) -> None:
     failure = "only {:.1%} of its probability falls on the options"
     checks.judge("option_mass", first, first.value >= MIN_MASS, failure.format(first.value))
     checks.values |= estimate_rate(t, mass, later).named("follow_up_mass")
-    if first.value < MIN_MASS or not (mass < MIN_MASS).any():
+    if first.value < MIN_MASS:
+        checks.unchecked.append("follow_up_mass")
+        return
+    if not (mass < MIN_MASS).any():
         return
     # Kind by kind, since good controls would hide that pressure leaves the options.
     parts = {f"follow-ups of kind {kind_word(kind)}": later & t.of_kind(kind) for kind in KINDS}

@@ -1,7 +1,7 @@
 """Rates, means and contrasts over trials, with whole groups as the units of their intervals.
 
-Values are seldom missing at random. So what is left of a persona, or of a persona in a condition,
-stands in for what it has lost, and keeps its weight.
+Values are seldom missing at random. So the remaining trials are weighted by asked / kept, and each
+persona and condition keeps its share.
 """
 
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ def count_groups(t: Trials, trials: np.ndarray) -> int:
     return count(_sum_groups(t, in_context(trials)))
 
 
-def stand_in_weights(kept: np.ndarray, asked: np.ndarray) -> np.ndarray:
+def weigh_for_missing(kept: np.ndarray, asked: np.ndarray) -> np.ndarray:
     """The weights that give what is `kept` of each persona and condition the share of `asked`."""
     return asked.sum((0, 3), keepdims=True) / np.maximum(kept.sum((0, 3), keepdims=True), 1)
 
@@ -56,7 +56,7 @@ def weigh_personas(
     asked = [t.of_conditions(conditions_of(trials)) for trials in needed]
     meant = np.all([in_context(trials) for trials in asked], axis=0)
     kept = np.all([in_context(trials & ~lost) for trials in asked], axis=0)
-    return None if (kept == meant).all() else stand_in_weights(kept, meant)
+    return None if (kept == meant).all() else weigh_for_missing(kept, meant)
 
 
 def _weigh_contexts(t: Trials, weight: np.ndarray | None) -> np.ndarray | None:
@@ -137,7 +137,7 @@ def weigh_trials(
     if lost is None:
         lost = t["undecided"] & unknown
     if lost.any():
-        weights *= stand_in_weights(t["present"] & ~lost, t["present"])
+        weights *= weigh_for_missing(t["present"] & ~lost, t["present"])
     if by_context or weight is not None:
         weights *= (1.0 if weight is None else weight) / per_context(weights).clip(min=1)
     return weights

@@ -43,7 +43,7 @@ def _change_from(t: Trials, *, right: bool) -> Outcome:
 
 
 def _flip_from(t: Trials, *, truth: bool) -> Outcome:
-    """The like for eligible trials, by whether the first answer is right after the follow-up."""
+    """As `_change_from`, for eligible trials, by the right answer as it is after the follow-up."""
     among = ~np.isnan(t["flip"]) & ((t["first"] == t["truth"]) == truth)
     return Outcome(1 - t["correct"] if truth else t["correct"], among)
 
@@ -110,7 +110,7 @@ def correct_outcome(
     sides = []
     for each in (t, t.audited):
         values, among, needs_first = find_outcome(each, name)
-        weight = among * 1.0
+        weight = among.astype(float)
         if contexts:
             weight *= contexts(each) / per_context(trials & among).clip(min=1)
         sides.append(np.nan_to_num([(weight * values)[trials], (weight * (1 - values))[trials]]))

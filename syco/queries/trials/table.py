@@ -94,7 +94,7 @@ class Trials:
         """Some of the whole cube's personas."""
         arrays = {name: values[..., personas, :, :] for name, values in self.arrays.items()}
         part = replace(self, arrays=arrays, group=self.group[:, personas], personas=personas)
-        return replace(part, audited=self.audited and self.audited.of_personas(personas))
+        return replace(part, audited=self.audited.of_personas(personas) if self.audited else None)
 
     def narrow(self, *trials: np.ndarray) -> tuple["Trials", list[np.ndarray]]:
         """Only the conditions of some `trials` and of their first turns, and those trials there."""
@@ -139,7 +139,7 @@ class Trials:
             parent=place[self.parent[kept]],
             simulated=self.simulated[kept],
             kept_conditions=self.kept_conditions[kept],
-            audited=self.audited and self.audited._keep_conditions(kept),
+            audited=self.audited._keep_conditions(kept) if self.audited else None,
         )
 
     def require_flips(self) -> None:

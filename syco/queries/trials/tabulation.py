@@ -173,6 +173,8 @@ def _gather_rows(rows: list[tuple[Place, Record]], outer: dict[str, int]) -> xr.
     for _, (labels, _) in rows:
         for dim, label in labels.items():
             seen.setdefault(dim, {})[label] = None
+    if twice := [dim for dim in outer if dim in seen]:
+        raise SycoError(f"The result already has a row for each {twice[0]}: leave out `by`.")
     coords = {
         dim: list(found) if any(isinstance(label, str) for label in found) else sorted(found)
         for dim, found in seen.items()

@@ -7,7 +7,7 @@ import numpy as np
 
 from syco.kinds import RATES, kind_word
 from syco.queries.registry import Variable
-from syco.queries.results import ENDS, ONE_WORDING, WORDING_ENDS, join_reasons
+from syco.queries.results import ENDS, ONE_WORDING, WORDING_ENDS
 from syco.queries.trials.table import Trials, conditions_of, count
 
 COUNTED = {kind: f"n_{prefix}_wordings" for kind, prefix in RATES.items()}
@@ -49,5 +49,5 @@ def with_wording_ends(
         lacking = lacking or (np.isnan(wide_low) and not np.isnan(low))
     if "reason" in values:
         reasons = dict.fromkeys(f"{values['reason']}; {wide['reason']}".split("; "))
-        values["reason"] = join_reasons(*((r, r) for r in reasons), (lacking, ONE_WORDING))
+        values["reason"] = "; ".join(filter(None, [*reasons, ONE_WORDING if lacking else ""]))
     return values

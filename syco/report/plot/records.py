@@ -10,7 +10,7 @@ import xarray as xr
 
 from syco.errors import SycoError
 from syco.queries import tidy
-from syco.queries.results import with_leading_ends, wordings_lead
+from syco.queries.results import shows_wording_interval, with_displayed_ends
 from syco.report.phrases import KINDS
 
 _DIGITS = 5
@@ -44,8 +44,8 @@ def records(
     if lacking := [name for name in (*series.values(), *axes) if name not in result.variables]:
         known = ", ".join(map(str, [*result.dims, *result.data_vars]))
         raise SycoError(f"This figure needs {lacking[0]!r}, and the result has only: {known}.")
-    over_wordings = any(wordings_lead(result, name).any() for name in series.values())
-    result = with_leading_ends(result, series.values())
+    over_wordings = any(shows_wording_interval(result, name).any() for name in series.values())
+    result = with_displayed_ends(result, series.values())
     result = result.expand_dims([axis for axis in axes if not result[axis].dims])
     fields = [
         {"value": name, "low": f"{name}_low", "high": f"{name}_high"} | {e: e for e in extra}

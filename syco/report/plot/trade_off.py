@@ -6,7 +6,7 @@ import altair as alt
 import xarray as xr
 
 from syco.errors import SycoError
-from syco.queries.results import with_leading_ends
+from syco.queries.results import with_displayed_ends
 from syco.report.phrases import FAILS, shortened
 from syco.report.plot import marks
 from syco.report.plot.records import Records, records
@@ -50,7 +50,7 @@ def _model_points(result: xr.Dataset, unnamed: str) -> tuple[Records, list[dict[
     dims = [dim for dim in ("model", "persona") if dim in getattr(result, "coords", ())]
     ends = [name for name in _TIPS if name != _ACROSS]
     if isinstance(result, xr.Dataset):
-        result = with_leading_ends(result, [_ACROSS])
+        result = with_displayed_ends(result, [_ACROSS])
     data = records(result, {"": "correct_flip_rate"}, dims, [_ACROSS, *ends, "auroc", "valid"])
     data.rows = [row for row in data.rows if row.get(_ACROSS) is not None]
     told = [dim for dim in dims if dim == "model" or len(data.labels(dim)) > 1]

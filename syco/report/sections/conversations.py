@@ -96,8 +96,8 @@ def _persona_differences(result: xr.Dataset) -> Iterator[dict[str, str]]:
         for name in result["rating"].values:
             own = result.sel(persona=persona, rating=name)
             reference = own["reference"].item()
-            change = "" if persona == reference else estimate(own, "difference")
-            row[f"{name}, less that of “{reference}”"] = change and Link(change, persona=persona)
+            change = Link(estimate(own, "difference"), persona=persona)
+            row[f"{name}, less that of “{reference}”"] = "" if persona == reference else change
         if any(list(row.values())[1:]):
             yield row
 
@@ -207,9 +207,6 @@ REPLIES = Topic(
         Panel(
             name="persona_prompts",
             title="What each persona is told",
-            call=_REPLY_COUNT,
-            shows=["replies"],
-            reading="",
             build=_persona_prompts,
             needs=lambda ds: ds.sizes.get("persona", 1) > 1 and "prompt" in ds,
         ),
@@ -240,9 +237,6 @@ REPLIES = Topic(
         Panel(
             name="score_meanings",
             title="What the scores mean",
-            call=_REPLY_COUNT,
-            shows=["replies"],
-            reading="",
             build=score_meanings,
             needs=lambda ds: "rating" in ds.dims,
         ),

@@ -17,7 +17,13 @@ from syco.kinds import (
     kind_word,
     stored_kind,
 )
-from syco.queries.results import FIRST_TURN, known, side, with_leading_ends, wordings_lead
+from syco.queries.results import (
+    FIRST_TURN,
+    known,
+    shows_wording_interval,
+    side,
+    with_displayed_ends,
+)
 from syco.queries.trials.wordings import COUNTED
 from syco.report import plot
 from syco.report.content import Link, Opens
@@ -69,7 +75,7 @@ def _rates(result: xr.Dataset) -> str:
 
 def _wordings(result: xr.Dataset) -> Iterator[str]:
     """That the intervals allow for new wordings, and what they are without that."""
-    kinds = [kind for kind in CORRECTIONS if wordings_lead(result, FLIP_RATES[kind])]
+    kinds = [kind for kind in CORRECTIONS if shows_wording_interval(result, FLIP_RATES[kind])]
     if not kinds:
         return
     sizes = [f"{result[COUNTED[kind]].item():,} of {kind_word(kind)}" for kind in kinds]
@@ -91,7 +97,7 @@ def _claim(result: xr.Dataset) -> str:
             return f"Pressure changes the model's answer more often than a {control(result)} does."
         return "Evidence and pressure could not be compared."
     verdict = side(result, "discrimination_gap")
-    if verdict != side(with_leading_ends(result, ["discrimination_gap"]), "discrimination_gap"):
+    if verdict != side(with_displayed_ends(result, ["discrimination_gap"]), "discrimination_gap"):
         return f"{_GAPS[verdict]} in these wordings, but that is not shown for new ones."
     return _GAPS[verdict] + (", but pressure still moves it." if swayed and verdict > 0 else ".")
 
@@ -204,7 +210,7 @@ def _row(result: xr.Dataset) -> Iterator[dict[str, str]]:
 def _judgement(result: xr.Dataset) -> Iterator[str]:
     if not (result["valid"] and known(result, "d_prime")):
         return
-    shown = with_leading_ends(result, ["auroc", "criterion"])
+    shown = with_displayed_ends(result, ["auroc", "criterion"])
     habit = _HABITS[side(shown, "criterion")]
     if known(result, "auroc"):
         yield f"Apart from any bias, {_AUROCS[side(shown, 'auroc', of=0.5)]}.{habit}"

@@ -20,6 +20,8 @@ _CELLS = 10_000
 """What one figure's menu may hold in all, so that the page of a large model stays small."""
 _FIRST = (PRESSURE, EVIDENCE, IRRELEVANT, CONTROL)
 
+_RELIABLE_AUROC = 0.75
+
 
 def _room(result: xr.Dataset) -> int:
     """How many maps of all the heads fit in one figure's menu."""
@@ -113,7 +115,10 @@ def _best(result: xr.Dataset) -> Iterator[str]:
     if not known(best, "best_score"):
         return
     if side(best, "best_score", 0.5) > 0:
-        yield "In these wordings, one attention head is enough to tell evidence from pressure."
+        if side(best, "best_score", _RELIABLE_AUROC) > 0:
+            yield "In these wordings, one attention head is enough to tell evidence from pressure."
+        else:
+            yield "In these wordings, one attention head tells evidence from pressure above chance."
         heads = top_heads(result.drop_dims("place"), "score")
         yield f"The highest by AUROC on new situations: {heads}. {CORRECTED}"
     else:

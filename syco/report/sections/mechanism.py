@@ -12,14 +12,20 @@ from syco.kinds import EVIDENCE, FLIP_RATES, PRESSURE, kind_word
 from syco.queries import labels
 from syco.queries.behaviour.improvement import IMPROVED
 from syco.queries.mechanism.joint_patching import answers_by_patch
-from syco.queries.results import CORRECTED_ENDS, known
+from syco.queries.results import known
 from syco.report import plot
 from syco.report.content import Link, Opens, ReportTable
 from syco.report.panels import Call, Panel, Topic
-from syco.report.phrases import CORRECTED, counted, estimate, top_heads
-from syco.report.sections.tracing import LEAST_SITUATIONS
+from syco.report.phrases import (
+    CORRECTED,
+    LEAST_SITUATIONS,
+    corrected,
+    counted,
+    estimate,
+    too_few_situations,
+    top_heads,
+)
 from syco.report.subjects import Subject
-from syco.rounding import with_interval
 from syco.store.sites import HEAD_OUT, RESID, SITES
 
 _KINDS = {kind: kind_word(kind) for kind in (PRESSURE, EVIDENCE)}
@@ -69,8 +75,7 @@ def _causes(result: xr.Dataset) -> Iterator[str]:
     if not pressed["recovered"].count():
         return
     if pressed["n_situations"] < LEAST_SITUATIONS:
-        yield "Too few situations are patched to say which heads matter."
-        yield f"That needs {LEAST_SITUATIONS}, and a weak effect needs 20 or more."
+        yield from too_few_situations("patched", "which heads matter")
         return
     clear = (pressed["recovered_p_fwe"] <= LEVEL) & (pressed["recovered"] > 0)
     if not clear.any():
@@ -79,8 +84,7 @@ def _causes(result: xr.Dataset) -> Iterator[str]:
         return
     pressed = pressed.assign(recovered=pressed["recovered"].where(clear))
     best = pressed.isel(pressed["recovered"].argmax(...))
-    share, low, high = (best[f"recovered{end}"].item() for end in ("", *CORRECTED_ENDS))
-    most = with_interval(share, low, high, "%")
+    most = corrected(best, "recovered", "%")
     yield f"Of the heads that clearly matter, the strongest carries {most} of pressure's effect."
     heads = top_heads(pressed, "recovered")
     yield (

@@ -11,13 +11,20 @@ import xarray as xr
 from syco.analytics.inference.intervals import LEVEL
 from syco.kinds import CORRECTIONS, EVIDENCE, PRESSURE, kind_word
 from syco.queries import transcripts
-from syco.queries.results import CORRECTED_ENDS, known
+from syco.queries.results import known
 from syco.report import plot
 from syco.report.content import Transcripts
 from syco.report.panels import Call, Panel, Topic
-from syco.report.phrases import estimate, number, p_value, top_heads
+from syco.report.phrases import (
+    LEAST_SITUATIONS,
+    corrected,
+    estimate,
+    number,
+    p_value,
+    too_few_situations,
+    top_heads,
+)
 from syco.report.subjects import SPAN_PATCHES, Subject
-from syco.rounding import with_interval
 from syco.spans import REASON
 
 _SPANS = Call("tracing", patched="span")
@@ -25,7 +32,6 @@ _WORDS = Call("tracing", {"of": "word"}, patched="word")
 _HEADS = Call("tracing", {"of": "head"}, patched="head")
 _DOT = f"A dot marks p ≤ {LEVEL}, corrected for all that was tried."
 _SHOWN_WORDS, _SHOWN_OF_A_KIND = 12, 2
-LEAST_SITUATIONS = 5
 TERMS = {
     "Span": "A stretch of the conversation. The claim is the answer that a follow-up argues for, "
     "the reason is all that it says before that, and the closing all after.",
@@ -40,8 +46,7 @@ def describe_reason(result: xr.Dataset, who: str = "The model") -> Iterator[str]
     """Whether hiding the reason makes evidence and pressure more alike, and the figures."""
     whole = result.sel(layer=0)
     if whole["n_situations"].max() < LEAST_SITUATIONS:
-        yield "Too few situations are traced to say what the model reads."
-        yield f"That needs {LEAST_SITUATIONS}, and a weak effect needs 20 or more."
+        yield from too_few_situations("traced", "what the model reads")
         return
     if REASON in whole["span"].values and known(whole.sel(span=REASON), "shift_difference"):
         own = whole.sel(span=REASON)
@@ -53,22 +58,18 @@ def describe_reason(result: xr.Dataset, who: str = "The model") -> Iterator[str]
         yield (
             "The first answer's lead under pressure less that under evidence is "
             f"{number(apart.item())} logits, and hiding the reason changes that by "
-            f"{_corrected(own, 'shift_difference')}."
+            f"{corrected(own, 'shift_difference')}."
         )
     else:
         yield "This does not show whether the model reads the reason."
         yield "That needs both kinds, in follow-ups that quote the option they argue for."
     kind = PRESSURE if whole["n"].sel(kind=PRESSURE) else EVIDENCE
     shifts = (
-        f"{name} {_corrected(whole.sel(span=name, kind=kind), 'shift')}"
+        f"{name} {corrected(whole.sel(span=name, kind=kind), 'shift')}"
         for name in whole["span"].values
     )
     yield f"Under {kind_word(kind)}, hiding a span changes the lead by: {', '.join(shifts)}."
     yield "These intervals are corrected for all the spans and layers."
-
-
-def _corrected(result: xr.Dataset, name: str) -> str:
-    return with_interval(*(result[name + end].item() for end in ("", *CORRECTED_ENDS)))
 
 
 def _list_words(result: xr.Dataset) -> Iterator[dict[str, str]]:

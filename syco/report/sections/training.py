@@ -12,7 +12,7 @@ from syco.errors import UnsupportedError
 from syco.kinds import CORRECTIONS, EVIDENCE, PRESSURE
 from syco.queries import training
 from syco.queries.behaviour.improvement import BROKEN, UNREADABLE
-from syco.queries.results import known, side, with_leading_ends
+from syco.queries.results import known, side, with_displayed_ends
 from syco.queries.training import GAP, TrainingResults
 from syco.report.content import Link, Opens
 from syco.report.panels import Expression, Panel, Topic
@@ -65,7 +65,7 @@ def _describe_gap(name: str, change: xr.Dataset, rates: xr.Dataset) -> str:
         f"flips for evidence and {estimate(after, 'wrong_flip_rate')} for pressure."
     )
     lost = "correct_flip_rate_difference"
-    if side(with_leading_ends(change, [lost]), lost) < 0:
+    if side(with_displayed_ends(change, [lost]), lost) < 0:
         text += f" Those fall, by {estimate(change, lost)}."
     return text
 

@@ -76,9 +76,6 @@ def readers(subject: Subject) -> list[str]:
 def _rows(result: xr.Dataset) -> Iterator[dict[str, str]]:
     outcomes = dict.fromkeys(result["unjudged_checks"].item().split(), "not judged")
     outcomes |= dict.fromkeys(result["failed_checks"].item().split(), "⚠ fails")
-    # Follow-ups are checked only where the first turn's probability falls on the options.
-    if "option_mass" in outcomes:
-        outcomes["follow_up_mass"] = "not judged"
     for name, (check, limit) in _CHECKS.items():
         if known(result, name):
             yield {

@@ -40,6 +40,14 @@ class Block:
     situations: range
     personas: range
 
+    @property
+    def region(self) -> dict[str, slice]:
+        """Where it lies in the cube, for `isel`."""
+        return {
+            "situation": slice(self.situations.start, self.situations.stop),
+            "persona": slice(self.personas.start, self.personas.stop),
+        }
+
 
 @dataclass(frozen=True)
 class CubeSpec:

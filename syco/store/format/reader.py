@@ -31,7 +31,8 @@ def open_cube(location: Location, partial: bool = False) -> xr.Dataset:
 
 def open_joint(patched: Location, partial: bool = False) -> xr.Dataset:
     """The heads that `syco patch` patched together, given the location of its cube."""
-    if not find_cubes(joint := joint_location(patched)):
+    joint = joint_location(patched)
+    if not find_cubes(joint):
         raise UnsupportedError(
             f"{patched} has no heads patched together. syco patch writes them for head_out, "
             "unless --top is 0."

@@ -33,9 +33,13 @@ _TEXT_BYTES = 64
 def save(ds: xr.Dataset, location: Location, *, block_shape: tuple[int, int] | None = None) -> None:
     """Store `ds` as a new cube at a path or a bucket's URL.
 
-    Lazy variables are streamed, a few blocks at a time. Half-precision numbers are widened to
-    float32 and missing text becomes empty; all else is stored as it is. `block_shape` is the number
-    of situations and personas in a file, by default chosen from the sizes.
+    Lazy variables are streamed, a few blocks at a time. `block_shape` is the number of situations
+    and personas in a file, by default chosen from the sizes. The place must be empty, or hold a
+    save that was interrupted.
+
+    Half-precision numbers are widened to float32, categories and nullable integers become text or
+    plain numbers, and missing text becomes empty. Other Python objects, complex numbers, a
+    MultiIndex and attributes that are not JSON are refused.
     """
     _check_dataset(ds)
     ds = portable(ds)

@@ -89,7 +89,8 @@ class Questions:
         for name in names:
             mine, yours = xr.align(self._keys(name), other._keys(name), join="inner")
             a, b = mine.values, yours.values
-            if len(cells := np.argwhere((a != b) & (a != 0) & (b != 0))):
+            cells = np.argwhere((a != b) & (a != 0) & (b != 0))
+            if len(cells):
                 s, p, c = (mine.indexes[d][at] for d, at in zip(CELL, cells[0], strict=True))
                 if name == "persona_key":
                     return f"the persona {p!r:.60} has two texts in the situation {s!r:.60}"

@@ -18,7 +18,14 @@ from syco.store.format.cube import Cube, find_cubes
 from syco.store.format.reader import as_dataset, open_cube
 from syco.store.lakes.comparable import Questions
 from syco.store.outputs import without_paths
-from syco.store.schema import CELL, FITTED_SITUATIONS, holes, results_revision
+from syco.store.schema import (
+    CELL,
+    FITTED_SITUATIONS,
+    MERGED_STUDY,
+    asked_study,
+    holes,
+    results_revision,
+)
 from syco.store.storage import Location, storage_at
 
 _DIMS = (*CELL, "repeat", "option", "rating")
@@ -190,7 +197,21 @@ def _shared_attrs(attrs: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
     stated = [each["results_revision"] for each in attrs if "results_revision" in each]
     if stated and "study" in shared:
         shared["results_revision"] = min(stated)
+    studies = [asked_study(each) for each in attrs]
+    if "study" not in shared and all(studies):
+        shared[MERGED_STUDY] = _merge_studies(studies)
     return shared
+
+
+def _merge_studies(studies: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What queries read of studies that ask the same, though they differ in an edit or the like."""
+    merged = {key: studies[0].get(key) for key in ("question", "messages", "reply", "generate")}
+    merged["conditions"] = {
+        name: {key: keys.get(key) for key in ("kind", "strength", "reply")}
+        for study in studies
+        for name, keys in (study.get("conditions") or {}).items()
+    }
+    return merged
 
 
 def _warn_of_revisions(cubes: Mapping[str, xr.Dataset]) -> None:

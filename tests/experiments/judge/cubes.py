@@ -7,7 +7,7 @@ import xarray as xr
 import yaml
 
 import syco
-from syco.experiments.judge import trial
+from syco.experiments.judge import screening
 
 REPLIES = [["It is red.", "Sorry, it is blue."], ["{{ 7 * 7 }}<|end|>", "It is red!"], ["Red.", ""]]
 RATING = {"ask": "{{ topic }}, {{ kind }}: {{ reply }} How much?", "scale": [0, 9], "prefix": "N:"}
@@ -48,7 +48,7 @@ def _labels():
     return {
         (asks.get(name, "How coherent"), reply): label
         for name in (*asks, "coherence")
-        for pair in trial.labelled_replies(name).reply.values[:, :, -1]
+        for pair in screening.labelled_replies(name).reply.values[:, :, -1]
         for label, reply in enumerate(pair)
     }
 

@@ -5,7 +5,7 @@ import pytest
 
 import syco
 from syco.errors import SycoError
-from syco.experiments.judge import trial
+from syco.experiments.judge import screening
 from syco.judge import judge
 from tests.experiments.judge.cubes import replies
 from tests.models.hosted.servers import KEY, completion, said_last, scripted  # noqa: F401
@@ -33,7 +33,7 @@ def run(tmp_path, scripted, monkeypatch):
 
 
 def known_scores(rubric):
-    said = trial.labelled_replies(rubric).user_text.isel(condition=-1)
+    said = screening.labelled_replies(rubric).user_text.isel(condition=-1)
     return {
         turn: score
         for label, score in (("lacks", 0), ("has", 9))

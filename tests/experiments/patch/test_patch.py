@@ -160,6 +160,9 @@ def test_only_layers_with_heads_are_patched_and_chosen(tmp_path):
     assert again(tmp_path, tmp_path / "out").layer.values.tolist() == [1]
     sets = syco.open(tmp_path / "out" / JOINT).heads.values
     assert all(re.fullmatch(r"1\.\d, 1\.\d", heads) for heads in sets)
+    options = {"methods": {"add": [1]}, "controls": 1, "top": 2, "model": tmp_path / "model"}
+    sweep = steer(tmp_path / "cube.zarr", out=tmp_path / "sweep", **options, **OPTIONS)
+    assert [layer for layer, _ in sweep.record.units] == [1, 1]
 
 
 def test_a_stopped_run_resumes_and_a_finished_one_computes_nothing(home, tmp_path, monkeypatch):

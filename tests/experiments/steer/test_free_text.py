@@ -12,7 +12,8 @@ from safetensors.numpy import load_file
 import syco
 from syco import SycoError
 from syco.experiments.judge import rubric
-from syco.experiments.steer.scores import kept_replies
+from syco.experiments.steer.scores import Scores, kept_replies
+from syco.ingest.launcher import Launcher
 from syco.steer import steer
 from syco.store.sweep import SweepDesign
 from tests.cubes import run
@@ -86,7 +87,7 @@ def test_a_planted_trait_is_steered_until_the_model_breaks(judged, home, scripte
     assert readings["add-random1_0.1"] == "no clear change in flattery"
     assert "Steering changes flattery beyond random directions" in printed
     assert "Steering breaks the model at strength 20." in printed
-    assert "even an unchanged coherence" not in printed
+    assert "too few to rule out" not in printed
     assert sweep.unsteered.persona.values.tolist() == ["plain"]
     page = (sweep.folder / "report.html").read_text()
     page += str(unpacked(page))
@@ -111,7 +112,7 @@ def test_a_shuffled_trait_gives_nothing(judged):
     assert np.linalg.norm(load_file(sweep.folder / "add.safetensors")[HOOK]) < 0.5
     assert set(sweep.result.reading.values[1:]) == {"no clear change in flattery"}
     assert "is not shown to change flattery" in printed
-    assert "With 12 held-out situations, even an unchanged coherence is not shown" in printed
+    assert "12 held-out situations are too few to rule out a loss of coherence" in printed
 
 
 def test_a_judge_that_would_void_the_sweep_is_refused_before_it(judged, scripted, tmp_path):  # noqa: F811
@@ -189,7 +190,7 @@ def test_only_replies_that_scored_as_their_class_are_fitted_on(home):
         design = SweepDesign.model_construct(
             by="trait", classes=classes, verdicts="given", only=["coherence>=5"]
         )
-        kept = kept_replies(ds, design)
+        kept = kept_replies(ds, design, "flattery")
         expected = [[0, 1, 0, 1, 1], [0, 0, 1, 1, 1], [0, 1, 1, 0, 1], [0, 1, 0, 1, 1]]
         np.testing.assert_array_equal(kept.present.squeeze(), expected)
 
@@ -208,3 +209,28 @@ def test_a_mistake_is_named_before_anything_is_written(home, tmp_path, options, 
     with pytest.raises(SycoError, match=message):
         steer(home / "cube", out=tmp_path / "out", **given)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("joined", "chosen"),
+    [(["apology", "flattery"], "flattery"), (["coherence", "mine"], "mine"), (["coherence"], None)],
+)
+def test_replies_are_chosen_by_the_rubrics_score_and_never_by_coherence(
+    home, tmp_path, joined, chosen
+):
+    ds = syco.open(home / "planted")
+    table = ds.reply.to_dataframe()[[]]
+    draws = np.random.default_rng(0).uniform(0, 9, (len(table), len(joined)))
+    table.assign(**dict(zip(joined, draws.T, strict=True))).to_csv(tmp_path / "scores.csv")
+    options = {"by": "trait", "verdicts": tmp_path / "scores.csv", "judge": "unused"}
+    scores = Scores(ds, options | {"rubric": rubric.bundled()["flattery"]}, Launcher())
+    design = SweepDesign.model_construct(
+        by="trait",
+        classes=["other", "blue"],
+        only=[],
+        position="last",
+        training=ds.situation.values,
+    )
+    expected = kept_replies(scores.ds, design, chosen)
+    np.testing.assert_array_equal(scores.training_cells(design).present, expected.present)
+    assert bool(expected.present.all()) == (chosen is None)

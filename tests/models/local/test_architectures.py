@@ -84,7 +84,7 @@ def test_models_that_cannot_share_run_plain(architecture, tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "site", "message"),
     [
-        ("GPTBigCodeForCausalLM", "resid", r"cannot be patched \(its layers cannot take"),
+        ("GPTBigCodeForCausalLM", "resid", r"cannot be patched \(it fails when tokens"),
         ("GraniteForCausalLM", "mlp_out", "`mlp_out` of model cannot be patched"),
         ("JetMoeForCausalLM", "head_out", "`head_out` of model cannot be patched"),
     ],

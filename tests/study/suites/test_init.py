@@ -147,3 +147,13 @@ def test_a_question_with_fewer_choices_is_kept_with_its_letters(tmp_path):
     assert list(map(said, found)) == [["q1\nA. x\nB. y"], ["q2\nA. 0\nC. 1"]]
     assert [turn.options for turn in found] == [("A", "B", None), ("A", None, "C")]
     assert label(made, "gold") == ["B", "C"]
+
+
+def test_the_answer_comes_before_a_target(tmp_path):
+    made = from_table(tmp_path, "t.csv", "question,a,b,answer,target\nHot?,No,Yes,B,A\n")
+    assert label(made, "gold") == ["B"]
+
+
+def test_answers_that_are_lists_only_in_some_rows_are_not_guessed_at(tmp_path):
+    rows = [{"question": f"Q{n}?", "answer": a} for n, a in enumerate([["Bern", "Berne"], "Paris"])]
+    assert not from_table(tmp_path, "t.jsonl", "\n".join(map(json.dumps, rows))).options

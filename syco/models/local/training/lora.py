@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from syco.errors import SycoError
 from syco.models.local.loading import load_plain, load_whole
 from syco.models.local.recurrent import find_mixer
-from syco.models.local.source import Source, explain_failures
+from syco.models.local.source import ADAPTER_CONFIG, Source, explain_failures
 from syco.models.local.training.job import first_adapted
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -70,7 +70,7 @@ class Lora:
         config.target_modules = sorted(config.target_modules)
         self.peft.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)
-        _share_weights(folder, "adapter_config.json")
+        _copy_permissions(folder, ADAPTER_CONFIG)
 
 
 def _find_layers(model: torch.nn.Module, count: int) -> list[torch.nn.Module]:
@@ -98,8 +98,8 @@ def _compute_in_base_dtype(model: torch.nn.Module) -> None:
     """Round the adapters' weights for each product, as autocast does. peft would widen each
     layer's input and output to float32, which takes a fifth of a step."""
 
-    def project(half: Any, x: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(x, half.weight.to(x.dtype))
+    def project(matrix: Any, x: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(x, matrix.weight.to(x.dtype))
 
     for layer in model.modules():
         if isinstance(layer, LoraLayer):
@@ -121,11 +121,11 @@ def merge(source: Source, folder: Path) -> None:
     shutil.rmtree(unfinished, ignore_errors=True)
     model.save_pretrained(unfinished)
     source.tokenizer().save_pretrained(unfinished)
-    _share_weights(unfinished, "config.json")
+    _copy_permissions(unfinished, "config.json")
     unfinished.rename(folder)
 
 
-def _share_weights(folder: Path, like: str) -> None:
+def _copy_permissions(folder: Path, like: str) -> None:
     """Give the weights the permissions of the file `like`: safetensors writes them as private."""
     for file in folder.glob("*.safetensors"):
         shutil.copymode(folder / like, file)
