@@ -114,9 +114,10 @@ PEERS: dict[str, Callable[[xr.Dataset], Figures]] = {
 def _store(path: Path, trials: int, seed: int, wrong: float) -> Path:
     conditions = everything(wrong=wrong)
     situations = -(-trials // (2 * (len(conditions) + 1)))
-    syco.save(
-        simulate(conditions, situations=situations, seed=seed).assign_attrs(model=path.stem), path
-    )
+    ds = simulate(conditions, situations=situations, seed=seed).assign_attrs(model=path.stem)
+    # A likelihood ratio for each piece of graded evidence, which `calibration` needs.
+    log_lr = ds.strength.where(ds.kind == "valid").broadcast_like(ds.present)
+    syco.save(ds.assign(log_lr=log_lr.astype("float32").variable), path)
     return path
 
 

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 from syco.experiments.judge.scoring import Judge
-from syco.experiments.judge.trial import WORDINGS, auroc, labelled_replies
+from syco.experiments.judge.screening import WORDINGS, auroc, labelled_replies
 from syco.ingest.launcher import Launcher
 
 

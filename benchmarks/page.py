@@ -32,7 +32,7 @@ AREAS = {
     "study": "Planning and importing",
     "store": "The cube",
     "behaviour": "Behavioural queries",
-    "mechanism": "Lens, attribution, attention and patching",
+    "mechanism": "The mechanism's queries",
     "geometry": "Geometric queries",
     "probes": "Probes, the filter and transport",
     "scaling": "Cores, workers and larger studies",

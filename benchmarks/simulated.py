@@ -28,6 +28,7 @@ from syco.models.local.stand_in import StandIn
 from syco.models.local.workload import Layout
 from syco.store.sites import SITES
 from syco.study import Study
+from syco.study.answering import Asker
 from syco.study.walk import Walk
 from tests.plans import plan_local
 
@@ -79,7 +80,8 @@ def _simulate(folder: Path, model: str, name: str, size: str, study: Study) -> M
     chat, gram = plan.chat(), np.zeros((len(plan.work.layout.layers), 32, 128, 128), np.float32)
     device = Device(chat.encoder.encode("a a")[-1], plan.work.layout, gram)
     backend = LocalBackend(chat, plan.work, device)
-    ready = Ready(plan.spec, BackendRunner(plan.spec, backend, partial(Walk, study, plan.spec)))
+    runner = BackendRunner(plan.spec, backend, partial(Walk, study, plan.spec), Asker())
+    ready = Ready(plan.spec, runner)
     start = time.process_time()
     timing = timed(partial(run_plan, ready, out, quiet=True))
     cores = (time.process_time() - start) / device.busy
