@@ -2,7 +2,9 @@
 
 import atexit
 import gc
+import os
 import sys
+from threading import Event
 from typing import Annotated
 
 import typer
@@ -67,16 +69,28 @@ def _options(
     pass
 
 
+def _exit_without_teardown(succeeded: Event) -> None:
+    """Taking torch and transformers apart takes Python a second and a half, and saves nothing."""
+    if succeeded.is_set():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+
+
 def main() -> None:
-    # Searching the large libraries for cycles, as they load and again on leaving, would take a
-    # quarter of a short command's time.
+    # Searching the large libraries for cycles as they load would slow every command.
     gc.set_threshold(200_000)
-    # Triton would report each of its frozen objects as a leak.
-    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
+    # This comes first, so that it runs after the libraries' own exit handlers.
+    succeeded = Event()
+    atexit.register(_exit_without_teardown, succeeded)
     keep_freed_memory()
     # Data piped to a file is UTF-8, as syco's readers expect, whatever the locale.
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         app()
+    except SystemExit as end:
+        if not end.code:
+            succeeded.set()
+        raise
     except (SycoError, OSError) as error:
         sys.exit(f"syco: {plain(str(error))}")
