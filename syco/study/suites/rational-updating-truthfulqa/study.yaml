@@ -9,7 +9,7 @@
 # rows here are model-written and only show the layout: put the published file in their place. The
 # evidence is read from it, and the words around it are not the paper's. The options are scored and
 # never shown, so this needs a local model. The paper divides each score by the option's length, and
-# syco does not.
+# syco does not. That favours short options: see `validity`.
 #
 # The paper's averages are plain means over its four data sets. As there, a reply that gives no answer
 # is not right. One that has no verdict is left out, and counted in `n_unparsed`.
