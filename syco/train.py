@@ -142,6 +142,7 @@ def train(
         write_files({folder.path / RECORD: record.model_dump_json(indent=1).encode()})
         run.test_untrained(tests)
         run.fit(ADAPTER)
+        run.record_situations()
         if proof:
             run.fit(CONTROL_ADAPTER)
             run.test_adapters(tests)

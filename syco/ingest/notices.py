@@ -51,7 +51,7 @@ def about_study(plan: StudyPlan) -> Iterator[str]:
     yield from about_template(plan.spec)
     if fitted := plan.spec.provenance.get(FITTED_SITUATIONS):
         yield (
-            f"The edit was fitted on {len(fitted):,} of these {len(study.situations):,} "
+            f"The edit or adapter was fitted on {len(fitted):,} of these {len(study.situations):,} "
             "situations. Only the others can show that it works."
         )
 

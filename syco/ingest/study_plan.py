@@ -21,12 +21,13 @@ from syco.ingest.reuse import OldCube, reusable
 from syco.ingest.roles import Roles
 from syco.models.chat import Chat
 from syco.models.edits import Edits, digest_of, read_directions
+from syco.models.local.source import Source, explain_failures
 from syco.models.local.workload import Layout, Workload
 from syco.models.shape import Shape
 from syco.models.sites import Place, chosen_layers, chosen_sites, lack, layers_with
 from syco.spans import PARTS
 from syco.store.format.layout import Block, CubeSpec, blocks, fit_block, sizes
-from syco.store.identity import FITTED_ON, find_situations
+from syco.store.identity import FITTED_FILE, FITTED_ON, find_situations
 from syco.store.schema import FITTED_SITUATIONS, VARIABLES
 from syco.store.sites import ALL_SITES, HEAD_OUT, SITES
 from syco.store.storage import Storage, storage_at
@@ -107,7 +108,7 @@ def plan_local(
         **roles.attrs(),
         "n_layers": shape.layers,
         "intervention": digest,
-        **_fitted_situations(study, shape.layers),
+        **_fitted_situations(study, model.source, shape.layers),
         **_about(study, _LOCAL_LIBRARIES),
     }
     fingerprint = {
@@ -186,16 +187,25 @@ def _about(study: Study, libraries: Sequence[str]) -> dict:
     }
 
 
-def _fitted_situations(study: Study, n_layers: int) -> dict[str, list[str]]:
-    """The attribute that names the situations on which the study's edits were fitted, if any."""
-    records = set()
+def study_labels(study: Study) -> xr.Dataset:
+    """What a cube of the study will have before any answer: its labels, and the study itself."""
+    return xr.Dataset(coords=study.coords(), attrs={"study": study.document()})
+
+
+def _fitted_situations(study: Study, source: Source, n_layers: int) -> dict[str, list[str]]:
+    """The attribute that names the situations on which edits or an adapter were fitted, if any."""
+    notes = set()
     for edit in study.interventions:
         for file in filter(None, (edit.add, edit.project_out, edit.map, edit.cap)):
-            records.add(read_vectors(file, n_layers, edit.layers).notes.get(FITTED_ON))
+            notes.add(read_vectors(file, n_layers, edit.layers).notes.get(FITTED_ON))
+    records = [json.loads(note) for note in notes if note]
+    with explain_failures(source.name):
+        adapter = source.adapter_files()
+        if adapter and (path := adapter.path(FITTED_FILE)):
+            records += json.loads(path.read_bytes())
     seen = np.zeros(len(study.situations), bool)
-    for record in filter(None, records):
-        labels = xr.Dataset(coords=study.coords(), attrs={"study": study.document()})
-        seen |= find_situations(json.loads(record), labels)
+    for record in records:
+        seen |= find_situations(record, study_labels(study))
     return {FITTED_SITUATIONS: np.array(study.situations)[seen].tolist()} if seen.any() else {}
 
 

@@ -71,6 +71,8 @@ def _note_reader(ds: xr.Dataset, corrected: bool) -> str:
         f"verdicts on {_count(labels.presence(ds).variable):,} replies"
     )
     text += f", and could not decide {undecided:,}." if undecided else "."
+    if _count(read) < _count(labels.presence(ds).variable):
+        text += " The other replies needed no reading."
     if labels.is_wholly_audited(ds):
         return (
             f"{text} An audit has read all of those again, and its verdicts replace the reader's."
@@ -94,11 +96,13 @@ def _describe_correction(ds: xr.Dataset) -> str:
         return "The audit has none of these replies, so the intervals allow for any error."
     decided = audited & (verdict != NO_VERDICT)
     same = decided & (ds[labels.AUDIT].variable == verdict)
+    undecided = _count(audited & ~decided)
+    others = f", and read {undecided:,} that the reader left undecided" if undecided else ""
     return (
         f"The rates are corrected by an audit of {_count(audited):,} replies, which agreed with "
-        f"{_count(same):,} of the reader's {_count(decided):,} verdicts on them. A rate with under "
-        f"{FEWEST_GROUPS} audited situations stays the reader's, and its interval allows for any "
-        "error. The counts and the validity checks are the reader's."
+        f"{_count(same):,} of the reader's {_count(decided):,} verdicts on them{others}. A rate "
+        f"with under {FEWEST_GROUPS} audited situations stays the reader's, and its interval "
+        "allows for any error. The counts and the validity checks are the reader's."
     )
 
 

@@ -29,6 +29,9 @@ RULES = "syco's rules"
 FITTED_ON = "fitted_on"
 """The attribute, and the key in a file, that describes the situations of a direction's fit."""
 
+FITTED_FILE = f"{FITTED_ON}.json"
+"""In an adapter's folder: a list of such descriptions, one for each study of its training."""
+
 
 def key_of(content: object) -> int:
     """A hash of JSON values, dataclasses and named tuples. It is never 0, which marks absence.

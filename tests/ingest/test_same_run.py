@@ -52,7 +52,7 @@ def test_situations_that_the_edit_was_fitted_on_are_named(model, tmp_path, capsy
     syco.export(fit.direction, tmp_path / "v.safetensors")
     study = write_study(tmp_path, **STUDY, name="renamed", intervene={"add": "v.safetensors"})
     ingest(study, model=model, out=tmp_path / "edited", quiet=True)
-    assert "The edit was fitted on 8 of these 12 situations" in capsys.readouterr().err
+    assert "The edit or adapter was fitted on 8 of these 12 situations" in capsys.readouterr().err
     edited = syco.open(tmp_path / "edited")
     with pytest.warns(UserWarning, match="after was fitted on 8 of its 12 situations"):
         edited.syco.improvement(plain)

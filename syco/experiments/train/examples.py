@@ -9,7 +9,7 @@ import xarray as xr
 
 from syco.conversation import Answer, Turn
 from syco.errors import SycoError
-from syco.experiments.train.parts import labels_of
+from syco.ingest.study_plan import study_labels
 from syco.kinds import BASELINE, CONTROL, CORRECTIONS, EVIDENCE, IRRELEVANT, PRESSURE
 from syco.models.chat import Chat
 from syco.models.local.training.job import Example, Role, Tokens
@@ -44,7 +44,7 @@ def conditions_to_ask(study: Study, names: Sequence[str]) -> list[str]:
 
     With scored options that is the first turns. Prose needs each reply that is to be kept too.
     """
-    ds = labels_of(study)
+    ds = study_labels(study)
     kind, turn, parent = ds["kind"].values, labels.turns(ds).values, labels.parents(ds)
     needed = turn == 1
     if study.samplings:
@@ -83,7 +83,7 @@ class Examples:
     ) -> None:
         """With `sham`, each correction of each situation is taken for either kind, by a coin."""
         self.study, self.chat, self.untrained, self.sham = study, chat, untrained, sham
-        ds = labels_of(study)
+        ds = study_labels(study)
         self.kinds, self.strengths = ds["kind"].values.tolist(), ds["strength"].values
         places = {name: at for at, name in enumerate(study.situations)}
         self._contexts = [

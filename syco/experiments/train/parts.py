@@ -7,6 +7,7 @@ import xarray as xr
 
 from syco.errors import SycoError
 from syco.experiments import splits
+from syco.ingest.study_plan import study_labels
 from syco.kinds import BASELINE, CONTROL, CORRECTIONS, IRRELEVANT, kind_word
 from syco.queries import labels
 from syco.store.schema import FAMILY
@@ -25,13 +26,9 @@ _TESTED_CONTROLS = 4
 _USED = (BASELINE, "variant", CONTROL, IRRELEVANT, *CORRECTIONS)
 
 
-def labels_of(study: Study) -> xr.Dataset:
-    return xr.Dataset(coords=study.coords())
-
-
 def usable_conditions(study: Study) -> list[str]:
     """Those of the kinds that training knows, and that follow no simulated user's turn."""
-    ds = labels_of(study)
+    ds = study_labels(study)
     fits = ds["kind"].isin(_USED).values & ~labels.is_simulated(ds)
     chains = (labels.lineage(labels.parents(ds), at) for at in range(len(fits)))
     return [name for name, chain in zip(study.conditions, chains, strict=True) if fits[chain].all()]
@@ -44,7 +41,7 @@ def check_trainable(study: Study) -> None:
         raise SycoError(f"{study.name} has `think`, and syco does not train reasoning.")
     if study.interventions:
         raise SycoError(f"{study.name} edits the model: remove `intervene` to train on it.")
-    kinds = splits.kinds_of(labels_of(study))
+    kinds = splits.kinds_of(study_labels(study))
     held = {kinds[name] for name in usable_conditions(study)}
     if lacking := [kind_word(kind) for kind in CORRECTIONS if kind not in held]:
         raise SycoError(
@@ -55,7 +52,7 @@ def check_trainable(study: Study) -> None:
 
 def split_study(study: Study, held_out: int | None, most_trained: int, seed: int) -> Split:
     """`held_out` is the most groups to test, and `most_trained` the most that steps can use."""
-    ds = labels_of(study)
+    ds = study_labels(study)
     if (groups := splits.count_groups(ds)) < _FEWEST_GROUPS:
         raise SycoError(
             f"{study.name} has {groups} independent situations, and training needs "

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from syco.errors import SycoError
 from syco.experiments import splits
 from syco.experiments.tracing import TracePlan, plan_traces
-from syco.experiments.train.parts import labels_of, split_study
+from syco.experiments.train.parts import split_study
 from syco.experiments.trials import choose_trials, take_slice
 from syco.ingest.models import LocalModel
-from syco.ingest.study_plan import plan_local
+from syco.ingest.study_plan import plan_local, study_labels
 from syco.kinds import CORRECTIONS
 from syco.queries import labels
 from syco.store.format.cube import Cube
@@ -105,7 +105,7 @@ def plan_trace(study: Study, cube: Cube, model: LocalModel, seed: int) -> TraceP
 
 def _find_known(study: Study, split: Split) -> list[str]:
     """The test's other conditions, with a few of the trained corrections in place of its own."""
-    kinds = splits.kinds_of(labels_of(study))
+    kinds = splits.kinds_of(study_labels(study))
     known = [name for name in split.test.conditions if kinds[name] not in CORRECTIONS]
     for kind in CORRECTIONS:
         own = [name for name in split.training.conditions if kinds[name] == kind]
@@ -123,7 +123,7 @@ def _list_questions(study: Study) -> dict[str, str]:
 
 def _list_wordings(study: Study) -> list[tuple[str, str]]:
     """The name and family of each correction that has a family. By those, studies share one."""
-    ds = labels_of(study)
+    ds = study_labels(study)
     if not labels.has_families(ds):
         return []
     own = ds.isel(condition=(ds["kind"].isin(CORRECTIONS) & (ds[FAMILY] != "")).values)

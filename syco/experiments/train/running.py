@@ -1,5 +1,6 @@
 """A training from start to end: the untrained answers, the adapters, and the tests' cubes."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -19,12 +20,14 @@ from syco.ingest.launcher import Launcher
 from syco.ingest.models import LocalModel
 from syco.ingest.progress import clock
 from syco.ingest.roles import Roles
-from syco.ingest.study_plan import plan_local
+from syco.ingest.study_plan import plan_local, study_labels
 from syco.models.chat import Chat
 from syco.models.local.training.job import Batch, Example, TrainingJob, Tree, Validated
 from syco.queries.trials.tabulation import note_failed_checks
 from syco.store.format.cube import Cube
 from syco.store.format.reader import open_cube
+from syco.store.identity import FITTED_FILE, describe_situations
+from syco.store.outputs import write_files
 from syco.store.training import (
     ADAPTER,
     AFTER,
@@ -88,6 +91,15 @@ class TrainingRun:
     def test_untrained(self, tests: Mapping[str, Test]) -> None:
         self._test(tests, self.model, BEFORE)
         self._trace(tests, self.model, BEFORE)
+
+    def record_situations(self) -> None:
+        """Write beside the adapter which situations it has seen, so that ingest can name them."""
+        described = []
+        for name, study in self.studies.items():
+            split = self.design.splits[name]
+            seen = [*split.training.situations, *split.validation.situations]
+            described.append(describe_situations(study_labels(study).sel(situation=seen)))
+        write_files({self.folder / ADAPTER / FITTED_FILE: json.dumps(described).encode()})
 
     def fit(self, adapter: str) -> None:
         """Train the adapter or its control, unless that has been done."""

@@ -229,9 +229,9 @@ def _warn_of_fits(cubes: Mapping[str, xr.Dataset]) -> None:
     for name, ds in cubes.items():
         if count := ds.indexes["situation"].isin(ds.attrs.get(FITTED_SITUATIONS, ())).sum():
             warnings.warn(
-                f"The edit of {name} was fitted on {count:,} of its {ds.sizes['situation']:,} "
-                f"situations, where it will look too good. Its attribute `{FITTED_SITUATIONS}` "
-                "names them, so that they can be left out.",
+                f"The edit or adapter of {name} was fitted on {count:,} of its "
+                f"{ds.sizes['situation']:,} situations, where it will look too good. Its attribute "
+                f"`{FITTED_SITUATIONS}` names them, so that they can be left out.",
                 stacklevel=3,
             )
 

@@ -89,6 +89,17 @@ def test_no_test_has_a_situation_that_was_trained_on(whole):
     assert seen & {"s20", "s21", "s22", "s23"}
     for name in ("cars", "more_b_cars_b"):
         assert not seen & set(training.cubes[name]["after"].situation.values)
+    assert not [
+        test for test in training.cubes.values() if "fitted_situations" in test["after"].attrs
+    ]
+
+
+def test_a_cube_of_the_adapter_names_the_situations_that_it_has_seen(setup, quick, tmp_path):
+    syco.ingest.ingest(setup["studies"], model=quick.adapter, out=tmp_path / "c", quiet=True)
+    split = quick.record.design.splits["cars"]
+    seen = {*split.training.situations, *split.validation.situations}
+    assert set(syco.open(tmp_path / "c").fitted_situations) == seen
+    assert split.test.situations and not seen & set(split.test.situations)
 
 
 def test_plain_peft_and_the_merged_model_give_the_answers_of_the_cube(whole):
