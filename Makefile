@@ -24,7 +24,7 @@ test: lint
 	$(MAKE) --jobs 2 test-cpu test-pretend
 
 test-cpu: .venv/ready
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-pretend: .venv/ready
 	$(BIN)/pytest --gpu pretend
